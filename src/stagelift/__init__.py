@@ -1,0 +1,32 @@
+"""Stage, explain, edit and fingerprint Python array programs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stagelift.errors import EditError as EditError
+from stagelift.errors import FingerprintError as FingerprintError
+from stagelift.errors import SourceError as SourceError
+from stagelift.errors import StageliftError as StageliftError
+from stagelift.errors import StagingError as StagingError
+
+if TYPE_CHECKING:
+    pass
+
+__version__ = "0.1.0"
+
+# Public names load on first use, so that `import stagelift` costs next to nothing.
+_HOMES: dict[str, str] = {}
+
+__all__ = ["EditError", "FingerprintError", "SourceError", "StageliftError", "StagingError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stagelift' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"stagelift.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""One package for each framework. No other code imports a framework."""

@@ -1,0 +1,22 @@
+"""The `stagelift` command. Each command is a thin module that imports its work when it runs."""
+
+import sys
+
+import typer
+
+from stagelift.errors import StageliftError
+
+app = typer.Typer(
+    help="Stage, explain, edit and fingerprint Python array programs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except StageliftError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
