@@ -81,4 +81,5 @@ def compile_nested(
     for _ in range(len(enclosers) + 2 + bool(getattr(node, "type_params", ()))):
         # Lambdas in decorators and defaults come first; the definition itself is last.
         code = [c for c in code.co_consts if isinstance(c, CodeType)][-1]
-    return code.replace(co_qualname=qualname)
+    function: CodeType = code
+    return function.replace(co_qualname=qualname)
