@@ -1,0 +1,118 @@
+"""Every name that stagelift takes from JAX's private modules, so an upgrade has one place to look."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jax._src import callback as _callback
+from jax._src import core as _core
+from jax._src import dispatch as _dispatch
+from jax._src import effects as _effects
+from jax._src import linear_util as _linear_util
+from jax._src import source_info_util as _source_info
+from jax._src.interpreters import ad as _ad
+from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lax import lax as _lax
+from jax._src.lax.control_flow import loops as _loops
+from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn
+
+from stagelift import errors
+
+# JAX's internals are only partly annotated, so they enter as `Any`.
+Primitive: Any = _core.Primitive
+apply_primitive: Any = _dispatch.apply_primitive
+batch_jaxpr: Any = _batching.batch_jaxpr
+callback_sharding: Any = _callback._callback_op_sharding
+convert_element_type: Any = _lax._convert_element_type
+jvp_jaxpr: Any = _ad.jvp_jaxpr
+linearize_rules: Any = _ad.primitive_linearizations
+lower_while: Any = _loops._while_lowering
+pvary: Any = _core.pvary
+runtime_tokens: Any = _dispatch.runtime_tokens
+NamedAxisEffect = _core.NamedAxisEffect
+STATE_EFFECTS = (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect)
+
+_source_info.register_exclusion(str(Path(errors.__file__).parent))
+
+
+def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr of a flat function, and the values it closes over, which it takes first."""
+    label = DebugInfo("stagelift", "loop body", None, None)
+    wrapped = _linear_util.wrap_init(function, debug_info=label)
+    jaxpr, _, captured = _partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
+    return ClosedJaxpr(_partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(captured)
+
+
+def transform_as(primitive: Any, function: Callable[..., Sequence[Any]]) -> None:
+    """Differentiate and batch `primitive` by running `function` under the same transformation."""
+
+    def under(trace: Any, tracers: Any, params: Any, unpack: Any) -> Any:
+        with _core.set_current_trace(trace):
+            return tuple(zip(*map(unpack, function(*tracers, **params)), strict=True))
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        trace = _ad.JVPTrace(_core.trace_ctx.trace, _core.TraceTag())
+        tracers = map(partial(_ad.maybe_jvp_tracer, trace), primals, tangents)
+        return under(trace, tracers, params, trace.to_primal_tangent_pair)
+
+    def batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        trace = _batching.BatchTrace(_core.trace_ctx.trace, _core.TraceTag(), axis)
+        tracers = map(partial(_batching.BatchTracer, trace), operands, dims)
+        return under(trace, tracers, params, trace.to_batch_info)
+
+    _ad.primitive_jvps[primitive] = jvp
+    _batching.fancy_primitive_batchers[primitive] = batch
+
+
+def user_stack(equation: JaxprEqn | None = None) -> list[errors.Location]:
+    """The user's line that made `equation`, by default the line being traced."""
+    source = equation.source_info if equation else _source_info.current()
+    frame = _source_info.user_frame(source.traceback)
+    return [errors.Location(frame.file_name, frame.start_line)] if frame else []
+
+
+def source_of(equation: JaxprEqn) -> Any:
+    """A context in which new equations are credited to the line that made `equation`."""
+    return _source_info.user_context(equation.source_info.traceback)
+
+
+def has_traced(effect: Effect) -> bool:
+    """Whether a program being traced has `effect` so far."""
+    current: Any = _core.trace_ctx.trace
+    while current is not None:
+        if isinstance(current, _partial_eval.DynamicJaxprTrace) and effect in current.frame.effects:
+            return True
+        current = getattr(current, "parent_trace", None)
+    return False
+
+
+def allow_everywhere(kind: type[Effect]) -> None:
+    for allowed in (
+        _effects.lowerable_effects,
+        _effects.control_flow_allowed_effects,
+        _effects.custom_derivatives_allowed_effects,
+        _effects.remat_allowed_effects,
+        _effects.partial_eval_kept_effects,
+    ):
+        allowed.add_type(kind)
+
+
+def keep_in_order(kind: type[Effect]) -> None:
+    _effects.ordered_effects.add_type(kind)
+    _effects.shardable_ordered_effects.add_type(kind)
+
+
+def keep_fast_dispatch(kind: type[Effect]) -> None:
+    """Leave `kind` out of an executable's unordered effects; any there rule out C++ dispatch.
+
+    JAX has no registry for this, and makes that list with the one method wrapped here.
+    """
+    ordered: Any = _effects.ordered_effects
+    unordered = ordered.filter_not_in
+
+    def unordered_but_ours(effects: Iterable[Effect]) -> list[Effect]:
+        return [effect for effect in unordered(effects) if not isinstance(effect, kind)]
+
+    ordered.filter_not_in = unordered_but_ours
