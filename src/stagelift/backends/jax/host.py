@@ -32,6 +32,7 @@ private.allow_everywhere(HostEffect)
 private.allow_everywhere(CheckEffect)
 private.keep_in_order(HostEffect)
 private.keep_fast_dispatch(CheckEffect)
+private.keep_inside_scans(IN_ORDER, CHECKED)
 
 
 def host_call(

@@ -82,8 +82,11 @@ def has_traced(effect: Effect) -> bool:
     """Whether a program being traced has `effect` so far."""
     current: Any = _core.trace_ctx.trace
     while current is not None:
-        if isinstance(current, _partial_eval.DynamicJaxprTrace) and effect in current.frame.effects:
-            return True
+        if isinstance(current, _partial_eval.DynamicJaxprTrace):
+            # Only equations without effects are held by weak reference.
+            equations = reversed(current.frame.tracing_eqns)
+            if any(effect in getattr(equation, "effects", ()) for equation in equations):
+                return True
         current = getattr(current, "parent_trace", None)
     return False
 
@@ -116,3 +119,19 @@ def keep_fast_dispatch(kind: type[Effect]) -> None:
         return [effect for effect in unordered(effects) if not isinstance(effect, kind)]
 
     ordered.filter_not_in = unordered_but_ours
+
+
+def keep_inside_scans(*effects: Effect) -> None:
+    """Stop the gradient of a `scan` from moving these effects out of it, or losing them.
+
+    It hoists whatever depends on constants alone, so that `print("step")` would run once.
+    """
+    loops: Any = _loops
+    hoist = loops._scan_known_hoisting
+
+    def hoist_unless_ours(body: Any, constants: Any, residuals: int) -> Any:
+        if any(effect in body.effects for effect in effects):
+            return body, constants, [False] * residuals, []
+        return hoist(body, constants, residuals)
+
+    loops._scan_known_hoisting = hoist_unless_ours
