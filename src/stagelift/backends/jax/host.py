@@ -153,7 +153,7 @@ def _differentiate(primals: Any, tangents: Any, **params: Any) -> tuple[Any, lis
     outputs = host_p.bind(*primals, **params)
     moving = [t for t in tangents if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0]
     error = StagingError(
-        "the result of a host call is differentiated, but Python code on the host has no derivative",
+        "the result of a host call is differentiated, but Python code has no derivative",
         "pass its arguments through jax.lax.stop_gradient, or give it a rule with jax.custom_jvp",
         private.user_stack(),
     )

@@ -1,4 +1,4 @@
-"""Every name that stagelift takes from JAX's private modules, so an upgrade has one place to look."""
+"""Every name taken from JAX's private modules, so that an upgrade has one place to look."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
