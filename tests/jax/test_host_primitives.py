@@ -1,5 +1,7 @@
 """Host calls and checks fire on the path taken, once and in order, under every transformation."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,12 +78,16 @@ def test_only_running_lanes_fire(log, name, wrap):
     assert log.taken() == [2, 5, -5, 4, -4, 8, 9, 10]
 
 
-def test_a_constant_call_in_a_scan_fires_at_every_step(log):
-    def step(x, _):
+@pytest.mark.parametrize("wrap", [jax.checkpoint, lambda f: f], ids=["checkpoint", "plain"])
+def test_a_constant_call_in_a_scan_fires_at_every_step(log, wrap):
+    def step(w, x, _):
         log(True, 7)
-        return jnp.sin(x), None
+        return x * jnp.exp(w), None
 
-    jax.jit(jax.grad(lambda x: lax.scan(step, x, length=3)[0]))(1.0)
+    def f(w):
+        return lax.scan(partial(step, w), 1.0, length=3)[0]
+
+    assert jax.jit(jax.grad(wrap(f)))(0.0) == 3
     assert log.taken() == [7, 7, 7]
 
 
@@ -214,3 +220,46 @@ def test_a_check_keeps_the_fast_dispatch_path(monkeypatch):
     f(x)
     monkeypatch.setattr("jax._src.pjit._run_python_pjit", None)
     assert f(x).item() == 4
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_call_in_a_custom_rule_is_not_repeated(log, kind):
+    def double(x):
+        log(True, x)
+        return 2 * x
+
+    if kind == "jvp":
+        step = jax.custom_jvp(double)
+        step.defjvp(lambda primals, tangents: (step(*primals), 2 * tangents[0]))
+    else:
+        step = jax.custom_vjp(double)
+        step.defvjp(lambda x: (step(x), None), lambda _, slope: (2 * slope,))
+    slope = jax.grad(lambda x: while_loop(lambda c: [c[1] < 3, step(c[1])], [True, x], 1)[1])
+    assert jax.jit(slope)(1.0) == 8
+    assert log.taken() == [1, 2, 4]
+
+
+def test_a_whole_result_is_converted_only_if_it_fits():
+    def as_byte(values):
+        byte = jax.ShapeDtypeStruct((2,), jnp.uint8)
+        return host_call(lambda: [np.array(values)], True, [], [byte])[0]
+
+    assert as_byte([0, 255]).tolist() == [0, 255]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not fit in uint8"):
+        as_byte([0, 256])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["plain", "grad"])
+def test_a_check_in_a_loop_ignores_finished_lanes(transform):
+    def count_down(x):
+        def body(carry):
+            go, x = carry
+            (x,) = check(jnp.where(go & (x < 1), 3, 0), [x], report, [x - 1])
+            return [x != 0, x]
+
+        return while_loop(body, [True, x])[1]
+
+    staged = jax.jit(jax.vmap(transform(count_down)))
+    staged(jnp.array([1.0, 4.0])).block_until_ready()
+    with fails("code 3 at 0.5"):
+        staged(jnp.array([1.0, 3.5])).block_until_ready()

@@ -31,6 +31,7 @@ IN_ORDER, CHECKED = HostEffect(), CheckEffect()
 private.allow_everywhere(HostEffect)
 private.allow_everywhere(CheckEffect)
 private.keep_in_order(HostEffect)
+private.finish_before_returning(IN_ORDER)
 private.keep_fast_dispatch(CheckEffect)
 private.keep_inside_scans(IN_ORDER, CHECKED)
 
@@ -96,16 +97,20 @@ def _run_lanes(function: Any, results: Any, active: Any, *operands: Any) -> list
     for lane in map(tuple, np.argwhere(active)):
         # Copies, since the function may keep or change them and XLA reuses its buffers.
         values = function(*(np.array(array[lane]) for array in arrays))
-        for output, value, (shape, dtype) in zip(
-            outputs, values if results else (), results, strict=True
-        ):
-            if np.shape(value) != shape or not np.can_cast(
-                np.asarray(value).dtype, dtype, "same_kind"
-            ):
-                given = f"{np.asarray(value).dtype}{list(np.shape(value))}"
-                raise TypeError(f"a host call returned {given}, not {dtype}{list(shape)}")
-            output[lane] = value
+        for output, value, result in zip(outputs, values if results else (), results, strict=True):
+            output[lane] = _as_result(np.asarray(value), *result)
     return outputs
+
+
+def _as_result(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    whole = value.dtype.kind in "iu" and dtype.kind in "iu"
+    if value.shape != shape or not (whole or np.can_cast(value.dtype, dtype, "same_kind")):
+        given = f"{value.dtype}{list(value.shape)}"
+        raise TypeError(f"a host call returned {given}, not {dtype}{list(shape)}")
+    result = value.astype(dtype)
+    if whole and (result != value).any():
+        raise OverflowError(f"a host call returned {value}, which does not fit in {dtype}")
+    return result
 
 
 def _run_now(*arrays: Any, function: Any, results: Any, effect: Any) -> list[Array]:

@@ -12,11 +12,13 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core.primitives import custom_vjp_call_p
 from jax.interpreters import ad, mlir, partial_eval
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_primitive import Step, loop, loop_p, merge, split, spread
-from stagelift.backends.jax.loop_replay import replayable, rewrite
+from stagelift.backends.jax.loop_replay import replay, replayable
+from stagelift.backends.jax.loop_rewrite import as_jaxpr, contains, rewrite
 from stagelift.backends.jax.loop_tape import Schedule, Tape, record, unwind
 
 # Takes the loop's operands, a tangent for each that is `moving`, and the tape if one was recorded.
@@ -30,8 +32,18 @@ def _groups(operands: Sequence[Any], moving: Sequence[bool]) -> tuple[Any, Any, 
     return operands[:first], operands[first:second], operands[second:]
 
 
-def _step(body: Any, constants: Sequence[Any]) -> Step:
-    return lambda carry: jaxpr_as_fun(body)(*constants, *carry)
+def _step(body: Any, constants: Sequence[Any], moving: Sequence[bool]) -> Step:
+    """A step of a gradient's forward pass."""
+    run = jaxpr_as_fun(body)
+
+    def by_forward_rules(carry: list[Array]) -> Any:
+        inputs = [*constants, *carry]
+        return jax.vjp(lambda *xs: run(*merge(moving, xs, inputs)), *compress(inputs, moving))[0]
+
+    # A `custom_vjp` has no forward mode, which a Hessian needs, but its forward rule does.
+    if contains(body.jaxpr, lambda equation: equation.primitive is custom_vjp_call_p):
+        return by_forward_rules
+    return lambda carry: run(*constants, *carry)
 
 
 def _moving(body: Any, has_tangent: Sequence[bool]) -> tuple[bool, ...]:
@@ -66,7 +78,8 @@ def _linearize(is_vjp: bool, has_tangent: Any, *primals: Any, body: Any, **param
     moving_carry = split(moving, body)[1]
     tape = None
     if is_vjp and any(moving_carry) and not params["once"]:
-        carry, tape = record(_step(body, constants), init, Schedule.plan(init, params["bound"]))
+        schedule = Schedule.plan(init, params["bound"])
+        carry, tape = record(_step(body, constants, moving), init, schedule)
     else:
         carry = loop_p.bind(*primals, body=body, **params)
     silent = replayable(body)
@@ -80,17 +93,29 @@ def _linearize(is_vjp: bool, has_tangent: Any, *primals: Any, body: Any, **param
 
 def _as_one_loop(*operands: Any, body: Any, moving: Any, **params: Any) -> Any:
     primals, tangents, _ = _groups(operands, moving)
-    constants, init = split(primals, body)
+    return jaxpr_as_fun(_joint_loop(body, moving, **params))(*primals, *tangents)
+
+
+# JAX remembers its work on a jaxpr by identity. A fresh one each time would double that work with
+# each level of nesting.
+@private.cache_by_jaxpr
+def _joint_loop(body: Any, moving: Any, **params: Any) -> Any:
     moving_constants, moving_carry = split(moving, body)
-    count, size = sum(moving_constants), len(init)
+    count, size = sum(moving_constants), len(moving_carry)
     joint, has_tangent = private.jvp_jaxpr(body, moving, moving_carry)
     wanted = [True] * size + list(compress(moving_carry, has_tangent))
 
-    def step(carry: list[Array]) -> list[Array]:
-        results = jaxpr_as_fun(joint)(*constants, *carry[:size], *tangents[:count], *carry[size:])
-        return list(compress(results, wanted))
+    def run(*operands: Any) -> Any:
+        primals, tangents, _ = _groups(operands, moving)
+        constants, init = split(primals, body)
 
-    return loop(step, [*init, *tangents[count:]], **params)
+        def step(carry: list[Array]) -> list[Array]:
+            inputs = [*constants, *carry[:size], *tangents[:count], *carry[size:]]
+            return list(compress(jaxpr_as_fun(joint)(*inputs), wanted))
+
+        return loop(step, [*init, *tangents[count:]], **params)
+
+    return as_jaxpr(run, joint.in_avals)
 
 
 def _reaching(body: Any, moving: Any, wanted: list[bool]) -> list[bool]:
@@ -138,7 +163,8 @@ def _transpose(
                 results = jaxpr_as_fun(body)(*merge(active, chosen, inputs))
                 return list(compress(results, active_carry))
 
-            pulled = jax.vjp(step, *compress(inputs, active))[1](sums[count:])
+            _, pull_back = replay(partial(jax.vjp, step), *compress(inputs, active))
+            pulled = pull_back(sums[count:])
             return [go, *map(ad.add_jaxvals, sums[:count], pulled[:count]), *pulled[count:]]
 
         return list(loop(pull_lane, [state[0], *sums], once=True)[1:])
@@ -150,7 +176,7 @@ def _transpose(
     if once:
         sums = pull(init, sums)
     else:
-        step, schedule = _step(body, constants), Schedule.plan(init, bound)
+        step, schedule = partial(replay, _step(body, constants, moving)), Schedule.plan(init, bound)
         if recorded:
             steps, *buffers = recorded
             tape = Tape(steps, buffers[: len(init)], buffers[len(init) :])
@@ -202,7 +228,7 @@ def _result_types(*_: Any, body: Any, moving: Any, **__: Any) -> tuple[Any, Any]
 
 
 ad.primitive_jvps[loop_p] = _jvp
-private.linearize_rules[loop_p] = _linearize
+private.register_linearization(loop_p, _linearize)
 tangent_p.def_effectful_abstract_eval(_result_types)
 tangent_p.def_impl(_as_one_loop)
 private.transform_as(tangent_p, _as_one_loop)

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stagelift.backends.jax import private
+from stagelift.backends.jax.loop_rewrite import vary, varying, widen
 
 Step = Callable[[list[Array]], Sequence[Any]]
 
@@ -46,7 +47,25 @@ def loop(step: Step, init: Sequence[Any], bound: int | None = None, once: bool =
         outputs = list(compress(outputs, changing))
         body = ClosedJaxpr(body.jaxpr.replace(invars=inputs, outvars=outputs), ())
     operands = [*captured, *compress(init, fixed), *compress(init, changing)]
+    body = _settled_across_devices(body)
+    operands = list(map(vary, operands, map(varying, body.in_avals)))
     return merge(changing, loop_p.bind(*operands, body=body, bound=bound, once=once), init)
+
+
+def _settled_across_devices(body: Any) -> Any:
+    """Under `shard_map`, let a carry vary from the start if it does after some step.
+
+    Where the flag varies, all operands must: the gradient of a shared one is summed over devices,
+    which cannot happen inside a loop that they leave at different times.
+    """
+    while True:
+        before, after = list(map(varying, body.in_avals)), list(map(varying, body.out_avals))
+        constants, carry = split(before, body)
+        joined = list(map(frozenset.union, carry, after))
+        wanted = [axes | joined[0] for axes in constants + joined]
+        if wanted == before and after == carry:
+            return body
+        body = widen(body, wanted, split(wanted, body)[1])
 
 
 def split(operands: Sequence[Any], body: Any) -> tuple[list[Any], list[Any]]:
@@ -85,22 +104,32 @@ def _retyped(values: Sequence[Any], types: Sequence[Any]) -> list[Array]:
     return retyped
 
 
+def _as_while(body: Any) -> dict[str, Any]:
+    """The parameters of the same loop as JAX's own primitive."""
+    constants, carry = split([Var(aval) for aval in body.in_avals], body)
+    test = ClosedJaxpr(Jaxpr((), carry, carry[:1], (), debug_info=body.jaxpr.debug_info), ())
+    return {
+        "cond_jaxpr": test,
+        "body_jaxpr": body,
+        "cond_nconsts": 0,
+        "body_nconsts": len(constants),
+    }
+
+
 def _lower(ctx: Any, *operands: Any, body: Any, bound: int | None, once: bool) -> Any:
     if once:
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *operands)
-    constants, carry = split([Var(aval) for aval in body.in_avals], body)
-    test = ClosedJaxpr(Jaxpr((), carry, carry[:1], (), debug_info=body.jaxpr.debug_info), ())
-    return private.lower_while(
-        ctx,
-        *operands,
-        cond_jaxpr=test,
-        body_jaxpr=body,
-        cond_nconsts=0,
-        body_nconsts=len(constants),
-    )
+    return private.lower_while(ctx, *operands, **_as_while(body))
 
 
-def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _checkify(error: Any, enabled: Any, *operands: Any, body: Any, once: bool, **_: Any) -> Any:
+    if once:
+        return private.checkify_jaxpr(body, enabled, error, *operands)
+    return private.checkify_while(error, enabled, *operands, **_as_while(body))
+
+
+def _prune(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
+    equation = context[-1]  # newer versions of JAX pass more before it
     body = equation.params["body"]
     if not any(used) and all(isinstance(e, private.NamedAxisEffect) for e in body.effects):
         return [False] * len(equation.invars), None
@@ -155,6 +184,7 @@ loop_p.def_effectful_abstract_eval(
 loop_p.def_impl(partial(private.apply_primitive, loop_p))
 mlir.register_lowering(loop_p, _lower, cacheable=False)
 partial_eval.dce_rules[loop_p] = _prune
+private.checkify_rules[loop_p] = _checkify
 batching.fancy_primitive_batchers[loop_p] = _batch
 
 # `idle(flags, x)` is `x`. It tells the backward pass which lanes of `x`, along the last axis of

@@ -22,6 +22,7 @@ from stagelift.backends.jax.loop_primitive import Step, loop, over_lanes
 _CHEAP_BYTES = 1 << 16  # a buffer of this size takes no time to set up
 _MOST_BYTES = 1 << 26  # for a block, unless that leaves fewer than `_FEWEST_STATES`
 _FEWEST_STATES, _USUAL_STATES, _MOST_STATES = 8, 64, 512
+_GUESSED_LENGTH = 64  # of an axis that `jax.export` leaves open
 
 
 class Tape(NamedTuple):
@@ -36,7 +37,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def plan(cls, state: Sequence[Any], bound: int | None) -> "Schedule":
-        size = max(1, sum(math.prod(x.shape) * x.dtype.itemsize for x in map(jax.typeof, state)))
+        size = sum(map(_bytes, map(jax.typeof, state)))
         most = min(max(_MOST_BYTES // size, _FEWEST_STATES), _MOST_STATES)
         usual = min(max(_CHEAP_BYTES // size, _USUAL_STATES), most)
         if bound is not None and bound <= most * most:
@@ -64,6 +65,11 @@ class Schedule(NamedTuple):
         return slot, previous
 
 
+def _bytes(aval: Any) -> int:
+    lengths = [_GUESSED_LENGTH if jax.export.is_symbolic_dim(n) else n for n in aval.shape]
+    return int(math.prod(lengths) * aval.dtype.itemsize)
+
+
 def record(step: Step, init: list[Array], schedule: Schedule) -> tuple[list[Array], Tape]:
     """Run a loop to its end, and give its last state and its tape."""
 
@@ -80,22 +86,23 @@ def unwind(
     """Fold `value = visit(state, value)` over the state before each step, last step first."""
     size = jnp.int32(schedule.block_size)
 
-    def unwind_block(tape: Tape, value: Any) -> tuple[Tape, Any]:
-        block = lax.div(tape.steps - 1, size)
-        end = block * size
+    # Writing a block before reading it, and not after, spares XLA from copying it.
+    def unwind_block(end: Array, tape: Tape, value: Any) -> tuple[Array, Tape, Any]:
+        state = _read(tape.marks, schedule.locate(lax.div(tape.steps, size))[0])
+        _, tape = _advance(step, state, tape, schedule, lambda _, steps: steps < end)
+        block = lax.div(end - 1, size)
 
         def back(count: Array, value: Any) -> tuple[Array, Any]:
             return count - 1, visit(_read(tape.block, count - 1), value)
 
-        _, value = _while(lambda count, _: count > 0, back, tape.steps - end, value)
-        _, start = schedule.locate(block)
-        state = _read(tape.marks, schedule.locate(start)[0])
-        rewound = tape._replace(steps=start * size)
-        return _advance(step, state, rewound, schedule, lambda _, steps: steps < end)[1], value
+        _, value = _while(lambda count, _: count > 0, back, end - block * size, value)
+        return block * size, tape._replace(steps=schedule.locate(block)[1] * size), value
 
     # A batched `cond` around the loop spreads even the shared count over its lanes.
-    tape = tape._replace(steps=over_lanes(tape.steps))
-    return _while(lambda tape, _: tape.steps > 0, unwind_block, tape, value)[1]
+    steps = over_lanes(tape.steps)
+    return _while(lambda end, *_: end > 0, unwind_block, steps, tape._replace(steps=steps), value)[
+        2
+    ]
 
 
 def _advance(

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from jax._src import array as _array
 from jax._src import callback as _callback
+from jax._src import checkify as _checkify
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import effects as _effects
 from jax._src import linear_util as _linear_util
 from jax._src import source_info_util as _source_info
+from jax._src import util as _util
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lax.control_flow import loops as _loops
+from jax._src.random import prng as _prng
 from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn
 
 from stagelift import errors
@@ -24,13 +30,16 @@ from stagelift import errors
 Primitive: Any = _core.Primitive
 apply_primitive: Any = _dispatch.apply_primitive
 batch_jaxpr: Any = _batching.batch_jaxpr
+cache_by_jaxpr: Any = _util.weakref_lru_cache
 callback_sharding: Any = _callback._callback_op_sharding
+checkify_jaxpr: Any = _checkify.checkify_jaxpr
+checkify_rules: Any = _checkify.error_checks
+checkify_while: Any = _checkify.while_loop_error_check
 convert_element_type: Any = _lax._convert_element_type
 jvp_jaxpr: Any = _ad.jvp_jaxpr
-linearize_rules: Any = _ad.primitive_linearizations
 lower_while: Any = _loops._while_lowering
 pvary: Any = _core.pvary
-runtime_tokens: Any = _dispatch.runtime_tokens
+pvary_p: Any = _core.pvary_p
 NamedAxisEffect = _core.NamedAxisEffect
 STATE_EFFECTS = (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect)
 
@@ -43,6 +52,17 @@ def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple
     wrapped = _linear_util.wrap_init(function, debug_info=label)
     jaxpr, _, captured = _partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
     return ClosedJaxpr(_partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(captured)
+
+
+def register_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule` gives outputs, which have tangents, residuals, and `push(residuals, *tangents)`."""
+
+    def with_structured_residuals(*args: Any, **params: Any) -> Any:
+        *results, push = rule(*args, **params)
+        return *results, None, lambda residuals, _, *tangents: push(residuals, *tangents)
+
+    newer = "structured_residuals" in _ad.LinearizeTrace.__annotations__
+    _ad.primitive_linearizations[primitive] = with_structured_residuals if newer else rule
 
 
 def transform_as(primitive: Any, function: Callable[..., Sequence[Any]]) -> None:
@@ -107,6 +127,26 @@ def keep_in_order(kind: type[Effect]) -> None:
     _effects.shardable_ordered_effects.add_type(kind)
 
 
+def finish_before_returning(effect: Effect) -> None:
+    """Make a call with this ordered effect wait for it, and raise there if the program fails.
+
+    JAX would wait at the next such call, and fail that one too with the old error.
+    """
+    tokens: Any = _dispatch.RuntimeTokenSet
+    store = tokens.set_token_result
+
+    def wait_and_store(self: Any, finished: Effect, token: Any) -> None:
+        if finished is effect:
+            try:
+                token.block_until_ready()
+            except Exception:
+                self.clear()
+                raise
+        store(self, finished, token)
+
+    tokens.set_token_result = wait_and_store
+
+
 def keep_fast_dispatch(kind: type[Effect]) -> None:
     """Leave `kind` out of an executable's unordered effects; any there rule out C++ dispatch.
 
@@ -124,14 +164,37 @@ def keep_fast_dispatch(kind: type[Effect]) -> None:
 def keep_inside_scans(*effects: Effect) -> None:
     """Stop the gradient of a `scan` from moving these effects out of it, or losing them.
 
-    It hoists whatever depends on constants alone, so that `print("step")` would run once.
+    JAX 0.10 hoists whatever depends on constants alone, so that `print("step")` would run once.
     """
     loops: Any = _loops
-    hoist = loops._scan_known_hoisting
+    if not hasattr(loops, "_scan_known_hoisting"):
+        return
+    hoist, split_rule = loops._scan_known_hoisting, loops._scan_partial_eval_custom
 
     def hoist_unless_ours(body: Any, constants: Any, residuals: int) -> Any:
-        if any(effect in body.effects for effect in effects):
-            return body, constants, [False] * residuals, []
-        return hoist(body, constants, residuals)
+        if body.effects.isdisjoint(effects):
+            return hoist(body, constants, residuals)
+        return body, constants, [False] * residuals, []
+
+    def split_unless_ours(body: Any, varies: list[bool], outputs: list[bool]) -> Any:
+        if body.effects.isdisjoint(effects):
+            return loops.pe.partial_eval_jaxpr_nounits(body, varies, outputs)
+        constant = [not flag for flag in varies]
+        avals = list(compress(body.in_avals, constant))
+        nothing, _ = trace(lambda *constants: constants, avals)
+        return nothing, loops.pe.move_binders_to_front(body, constant), [True] * len(outputs), avals
 
     loops._scan_known_hoisting = hoist_unless_ours
+    # Under `jax.checkpoint` it hoists with a function that has other uses, so only a copy of that
+    # rule is given the replacement.
+    helpers = SimpleNamespace(**vars(loops.pe) | {"partial_eval_jaxpr_nounits": split_unless_ours})
+    loops.pe.partial_eval_jaxpr_custom_rules[loops.scan_p] = FunctionType(
+        split_rule.__code__, vars(loops) | {"pe": helpers}
+    )
+
+
+ARRAY_TYPES = (_core.Tracer, _array.ArrayImpl, _prng.PRNGKeyArray)
+
+
+def is_tracing() -> bool:
+    return _core.trace_ctx.trace is not _core.eval_trace

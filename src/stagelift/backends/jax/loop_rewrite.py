@@ -1,0 +1,105 @@
+"""Making a new jaxpr from an old one, so that a loop's Python body is traced only once."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from stagelift.backends.jax import private
+
+# Gives the function to run in place of an equation, or None to keep it.
+Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
+
+
+def rewrite(program: Any, rule: Rule) -> Any:
+    """Apply `rule` at every depth of a jaxpr."""
+    if not contains(program.jaxpr, rule):
+        return program
+
+    def run(equation: JaxprEqn, *operands: Any) -> Any:
+        if replacement := rule(equation):
+            return replacement(*operands)
+        return rebind(equation, operands, partial(rewrite, rule=rule))
+
+    return as_jaxpr(partial(_evaluate, program, run), program.in_avals)
+
+
+def contains(jaxpr: Jaxpr, test: Callable[[JaxprEqn], object]) -> bool:
+    return any(
+        test(equation) or any(contains(inner, test) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
+
+
+def rebind(equation: Any, operands: Any, change: Callable[[Any], Any] = lambda inner: inner) -> Any:
+    """Run an equation on new operands, with `change` applied to each jaxpr inside it."""
+
+    def changed(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(changed, param))
+        if isinstance(param, ClosedJaxpr):
+            return change(param)
+        return change(ClosedJaxpr(param, ())).jaxpr if isinstance(param, Jaxpr) else param
+
+    primitive = equation.primitive
+    params = {name: changed(param) for name, param in equation.params.items()}
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _evaluate(program: Any, run: Callable[..., Any], *inputs: Any) -> list[Any]:
+    jaxpr = program.jaxpr
+    values = dict(zip(jaxpr.constvars + jaxpr.invars, [*program.consts, *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        with private.source_of(equation), equation.ctx.manager:
+            results = run(equation, *map(read, equation.invars))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def as_jaxpr(function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Any:
+    traced, captured = private.trace(function, avals)
+    inputs, count = traced.jaxpr.invars, len(captured)
+    return ClosedJaxpr(
+        traced.jaxpr.replace(constvars=inputs[:count], invars=inputs[count:]), captured
+    )
+
+
+# Under `shard_map`, a type names the mesh axes along which devices may hold different values.
+Axes = frozenset[Any]
+
+
+def varying(aval: Any) -> Axes:
+    return frozenset(aval.mat.varying)
+
+
+def vary(value: Any, axes: Axes) -> Any:
+    return private.pvary(value, tuple(axes - varying(jax.typeof(value))))
+
+
+def widen(program: Any, inputs: Sequence[Axes], outputs: Sequence[Axes]) -> Any:
+    """The same program, with each input and output varying along at least the given axes."""
+
+    def run(equation: JaxprEqn, *operands: Any) -> Any:
+        if equation.primitive is private.pvary_p:
+            return [vary(operands[0], varying(equation.outvars[0].aval))]
+        pairs = zip(map(jax.typeof, operands), equation.invars, strict=True)
+        added = frozenset().union(*(varying(new) - varying(old.aval) for new, old in pairs))
+        if not added:
+            return rebind(equation, operands)
+        return rebind(
+            equation,
+            [vary(operand, added) for operand in operands],
+            lambda inner: widen(
+                inner, [added] * len(inner.in_avals), [added] * len(inner.out_avals)
+            ),
+        )
+
+    avals = as_jaxpr(lambda *xs: list(map(vary, xs, inputs)), program.in_avals).out_avals
+    return as_jaxpr(lambda *xs: list(map(vary, _evaluate(program, run, *xs), outputs)), avals)
