@@ -175,14 +175,13 @@ def test_the_first_failing_lane_is_reported(wrap):
         wrap(jax.vmap(jax.grad(checked)))(jnp.array([1.0, -2.0, -3.0])).block_until_ready()
 
 
-@pytest.mark.parametrize("size", [1, 300])
-def test_a_check_with_no_outputs_fails_the_call(size):
-    f = jax.jit(lambda x: check(jnp.where((x @ x).sum() > 0, 3, 0), [x[0, 0]], report, []))
+def test_a_check_with_no_outputs_fails_the_call():
+    f = jax.jit(lambda x: check(jnp.where(x.sum() > 0, 3, 0), [x[0, 0]], report, []))
+    slowly = jax.jit(lambda m: m @ m @ m)
     for _ in range(2):
-        assert f(jnp.zeros((size, size))) == []
-        with fails("code 3 at 1.0"):
-            f(jnp.ones((size, size)))
-            jax.effects_barrier()
+        assert f(slowly(jnp.zeros((500, 500)))) == []
+        with fails("code 3"):
+            f(slowly(jnp.ones((500, 500))))
 
 
 @pytest.mark.parametrize("size", [1, 300])
@@ -263,3 +262,24 @@ def test_a_check_in_a_loop_ignores_finished_lanes(transform):
     staged(jnp.array([1.0, 4.0])).block_until_ready()
     with fails("code 3 at 0.5"):
         staged(jnp.array([1.0, 3.5])).block_until_ready()
+
+
+def test_the_first_of_two_checks_is_reported():
+    f = jax.jit(lambda m, x: (checked((m @ m).sum() - 1), jax.jit(checked)(x)))
+    for _ in range(2):
+        with fails("code 3 at -1.0"):
+            jax.block_until_ready(f(jnp.zeros((300, 300)), -2.0))
+
+
+def test_nothing_fires_after_a_failed_check(log):
+    f = jax.jit(lambda m, x: (checked((m @ m).sum() - 1), log(True, x)))
+    with fails("code 3"):
+        f(jnp.zeros((300, 300)), 5)
+    assert log.taken() == []
+
+
+def test_a_check_in_the_test_of_a_mapped_lax_loop():
+    f = jax.vmap(lambda x: lax.while_loop(lambda x: checked(x) < 50, lambda x: 2 * x, x))
+    assert jax.jit(f)(jnp.array([1.0, 3.0, 20.0])).tolist() == [8, 12, 20]
+    with fails("code 3 at -3.0"):
+        jax.jit(f)(jnp.array([1.0, -3.0, 20.0])).block_until_ready()

@@ -19,21 +19,22 @@ from stagelift.backends.jax import private
 from stagelift.errors import StagingError
 
 
-class HostEffect(Effect):
-    """Runs in program order."""
+class InOrder(Effect):
+    """Host calls and checks run in program order, so nothing follows a failure."""
 
 
-class CheckEffect(Effect):
-    """Keeps a check from being pruned, at no cost to the call."""
+class Acts(Effect):
+    """A host call, unlike a check, must also keep its order from one program to the next."""
 
 
-IN_ORDER, CHECKED = HostEffect(), CheckEffect()
-private.allow_everywhere(HostEffect)
-private.allow_everywhere(CheckEffect)
-private.keep_in_order(HostEffect)
+IN_ORDER, ACTS = InOrder(), Acts()
+private.allow_everywhere(InOrder)
+private.allow_everywhere(Acts)
+private.keep_in_order(InOrder)
+private.keep_inside_scans(IN_ORDER)
+private.keep_out_of_loop_tests(IN_ORDER)
+private.keep_fast_dispatch(IN_ORDER, unless=ACTS)
 private.finish_before_returning(IN_ORDER)
-private.keep_fast_dispatch(CheckEffect)
-private.keep_inside_scans(IN_ORDER, CHECKED)
 
 
 def host_call(
@@ -48,7 +49,7 @@ def host_call(
 
     Under `vmap` it runs lane by lane, or once if neither `active` nor an operand is mapped.
     """
-    return _bind(function, active, operands, results, None if pure else IN_ORDER)
+    return _bind(function, active, operands, results, () if pure else (IN_ORDER, ACTS))
 
 
 def check(
@@ -60,18 +61,16 @@ def check(
         report(int(code), *values)
         return []
 
-    # What a program prints before it fails must come out first.
-    effect = IN_ORDER if private.has_traced(IN_ORDER) else CHECKED
-    _bind(fail, code != 0, [code, *operands], [], effect)
+    _bind(fail, code != 0, [code, *operands], [], (IN_ORDER,))
     return list(outputs)
 
 
 def _bind(
-    function: Any, active: Any, operands: Sequence[Any], results: Sequence[Any], effect: Any
+    function: Any, active: Any, operands: Sequence[Any], results: Sequence[Any], marks: Any
 ) -> list[Array]:
     types = tuple((tuple(r.shape), jax.dtypes.canonicalize_dtype(r.dtype)) for r in results)
     arrays = [jnp.asarray(active, bool), *map(jnp.asarray, operands)]
-    return list(host_p.bind(*arrays, function=function, results=types, effect=effect))
+    return list(host_p.bind(*arrays, function=function, results=types, marks=marks))
 
 
 # The axes of `active` are lanes. They lead every operand too, with size 1 where it is shared.
@@ -80,14 +79,14 @@ host_p = private.Primitive("stagelift_host_call")
 _visit_p = private.Primitive("stagelift_host_visit")
 
 
-def _result_types(*avals: Any, function: Any, results: Any, effect: Any) -> tuple[Any, Any]:
+def _result_types(*avals: Any, function: Any, results: Any, marks: Any) -> tuple[Any, Any]:
     varying = frozenset().union(*(aval.mat.varying for aval in avals))
     lanes, mat = avals[0].shape, avals[0].mat.update(varying=varying)
-    types = [jax.core.ShapedArray(lanes + shape, dtype) for shape, dtype in results]
+    types: list[Any] = [jax.core.ShapedArray(lanes + shape, dtype) for shape, dtype in results]
     if varying:
         sharding = avals[0].sharding
         types = [t.update(sharding=sharding.update(spec=()), manual_axis_type=mat) for t in types]
-    return types, {effect} if effect else set()
+    return types, set(marks)
 
 
 def _run_lanes(function: Any, results: Any, active: Any, *operands: Any) -> list[Any]:
@@ -113,7 +112,7 @@ def _as_result(value: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return result
 
 
-def _run_now(*arrays: Any, function: Any, results: Any, effect: Any) -> list[Array]:
+def _run_now(*arrays: Any, function: Any, results: Any, marks: Any) -> list[Array]:
     try:
         return list(map(jnp.asarray, _run_lanes(function, results, *arrays)))
     except Exception as error:
@@ -129,21 +128,21 @@ def _visit_if_active(active: Array, *operands: Array, **params: Any) -> Any:
     )
 
 
-def _lower_visit(ctx: Any, *values: Any, function: Any, results: Any, effect: Any) -> Any:
-    ordered = effect is IN_ORDER
+def _lower_visit(ctx: Any, *values: Any, function: Any, results: Any, marks: Any) -> Any:
+    ordered = IN_ORDER in marks
     outputs, token, _ = mlir.emit_python_callback(
         ctx,
         partial(_run_lanes, function, results),
-        ctx.tokens_in.get(effect) if ordered else None,
+        ctx.tokens_in.get(IN_ORDER) if ordered else None,
         values,
         ctx.avals_in,
         ctx.avals_out,
-        has_side_effect=effect is not None,
+        has_side_effect=ordered,
         returns_token=ordered,
         sharding=private.callback_sharding(ctx.module_context.axis_context, None, ctx.avals_out),
     )
     if ordered:
-        ctx.set_tokens_out(mlir.TokenSet({effect: token}))
+        ctx.set_tokens_out(mlir.TokenSet({IN_ORDER: token}))
     return outputs
 
 

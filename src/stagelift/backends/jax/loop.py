@@ -16,4 +16,4 @@ def while_loop(body: Step, init: Sequence[Any], max_iterations: int | None = Non
     Each carry keeps its initial type. Under `vmap`, `body` sees `carry[0]` false in the lanes that
     have finished. `max_iterations` sizes the gradient's memory and never changes a result.
     """
-    return loop(body, [jnp.asarray(value) for value in init], bound=max_iterations)
+    return list(loop(body, [jnp.asarray(value) for value in init], bound=max_iterations))

@@ -185,7 +185,8 @@ def _transpose(
         sums = unwind(step, tape, schedule, pull, sums)
     pulled = compress(merge(active, sums, [None] * len(active)), moving)
     results = [
-        ct if ad.is_undefined_primal(t) else None for ct, t in zip(pulled, tangents, strict=True)
+        ct if type(t) is ad.UndefinedPrimal else None
+        for ct, t in zip(pulled, tangents, strict=True)
     ]
     return [None] * len(primals) + results + [None] * len(recorded)
 

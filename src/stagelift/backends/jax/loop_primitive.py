@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import batching, mlir, partial_eval
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_rewrite import vary, varying, widen
@@ -159,7 +159,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, body: Any, **params: Any) -> 
     flags = mapped_constants + mapped
     run = jaxpr_as_fun(private.batch_jaxpr(body, axis, flags, mapped)[0])
     in_front = [
-        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if flag else x
+        private.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if flag else x
         for x, dim, flag in zip(operands, dims, flags, strict=True)
     ]
     constants, init = split(in_front, body)
@@ -195,13 +195,13 @@ idle_p = private.Primitive("stagelift_idle")
 def _batch_idle(axis: Any, operands: Any, dims: Any) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return idle_p.bind(*operands), None
-    in_front = partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+    in_front = partial(private.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
     return idle_p.bind(*map(in_front, operands, dims)), 0
 
 
 idle_p.def_abstract_eval(lambda flags, x: x)
 mlir.register_lowering(idle_p, lambda ctx, flags, x: [x])
-ad.defjvp(idle_p, None, lambda tangent, flags, x: idle_p.bind(flags, tangent))
+private.defjvp(idle_p, None, lambda tangent, flags, x: idle_p.bind(flags, tangent))
 batching.fancy_primitive_batchers[idle_p] = _batch_idle
 
 
@@ -214,7 +214,7 @@ _over_lanes_p = private.Primitive("stagelift_over_lanes")
 _over_lanes_p.def_abstract_eval(lambda x: x)
 _over_lanes_p.def_impl(lambda x: x)
 mlir.register_lowering(_over_lanes_p, lambda ctx, x: [x])
-ad.defjvp(_over_lanes_p, None)
+private.defjvp(_over_lanes_p, None)
 batching.primitive_batchers[_over_lanes_p] = lambda operands, _: (
     over_lanes(jnp.max(operands[0], initial=False)),
     None,

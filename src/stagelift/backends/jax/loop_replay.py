@@ -55,7 +55,7 @@ def _borrow_running_lane(flags: Array, x: Array) -> list[Array]:
     if flags.size == 0:
         return [x]
 
-    def first_running(flags: Array, x: Array) -> Array:
+    def first_running(flags: Array, x: Array) -> Any:
         return lax.dynamic_index_in_dim(x, jnp.argmax(flags))
 
     borrow = first_running

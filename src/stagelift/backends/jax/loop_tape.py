@@ -107,7 +107,7 @@ def unwind(
 
 def _advance(
     step: Step, state: Any, tape: Tape, schedule: Schedule, more: Callable[[Any, Array], Array]
-) -> Any:
+) -> tuple[list[Array], Tape]:
     """Step and record from the start of a block, for as long as `more(state, steps)`."""
     size = jnp.int32(schedule.block_size)
 
@@ -117,13 +117,14 @@ def _advance(
         def forward(count: Array, state: Any, block: Any) -> tuple[Array, Any, Any]:
             return count + 1, loop(step, state, once=True), _write(block, count, state)
 
-        def in_block(count: Array, state: Any, _: Any) -> Array:
+        def in_block(count: Array, state: Any, _: Any) -> Any:
             return (count < size) & more(state, tape.steps + count)
 
         count, state, block = _while(in_block, forward, jnp.int32(0), state, tape.block)
         return state, Tape(tape.steps + count, block, marks)
 
-    return _while(lambda state, tape: more(state, tape.steps), run_block, state, tape)
+    state, tape = _while(lambda state, tape: more(state, tape.steps), run_block, state, tape)
+    return state, tape
 
 
 def _while(test: Callable[..., Array], step: Callable[..., Any], *state: Any) -> Any:

@@ -1,6 +1,6 @@
 """Every name taken from JAX's private modules, so that an upgrade has one place to look."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -18,11 +18,12 @@ from jax._src import source_info_util as _source_info
 from jax._src import util as _util
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
+from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lax.control_flow import loops as _loops
 from jax._src.random import prng as _prng
-from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn
+from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn, jaxpr_as_fun
 
 from stagelift import errors
 
@@ -30,16 +31,21 @@ from stagelift import errors
 Primitive: Any = _core.Primitive
 apply_primitive: Any = _dispatch.apply_primitive
 batch_jaxpr: Any = _batching.batch_jaxpr
-cache_by_jaxpr: Any = _util.weakref_lru_cache
+bdim_at_front: Any = _batching.bdim_at_front
+cache_by_jaxpr: Callable[[Callable[..., Any]], Callable[..., Any]] = _util.weakref_lru_cache
 callback_sharding: Any = _callback._callback_op_sharding
 checkify_jaxpr: Any = _checkify.checkify_jaxpr
 checkify_rules: Any = _checkify.error_checks
 checkify_while: Any = _checkify.while_loop_error_check
 convert_element_type: Any = _lax._convert_element_type
+defjvp: Any = _ad.defjvp
 jvp_jaxpr: Any = _ad.jvp_jaxpr
 lower_while: Any = _loops._while_lowering
 pvary: Any = _core.pvary
 pvary_p: Any = _core.pvary_p
+_BatchTrace: Any = _batching.BatchTrace
+_JVPTrace: Any = _ad.JVPTrace
+_set_current_trace: Any = _core.set_current_trace
 NamedAxisEffect = _core.NamedAxisEffect
 STATE_EFFECTS = (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect)
 
@@ -65,25 +71,27 @@ def register_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
     _ad.primitive_linearizations[primitive] = with_structured_residuals if newer else rule
 
 
+def _run_under(trace: Any, unpack: Any, function: Any, tracers: Any, params: Any) -> Any:
+    with _set_current_trace(trace):
+        return tuple(zip(*map(unpack, function(*tracers, **params)), strict=True))
+
+
+def _jvp_as(function: Any, primals: Any, tangents: Any, **params: Any) -> Any:
+    trace = _JVPTrace(_core.trace_ctx.trace, _core.TraceTag())
+    tracers = map(partial(_ad.maybe_jvp_tracer, trace), primals, tangents)
+    return _run_under(trace, trace.to_primal_tangent_pair, function, tracers, params)
+
+
+def _batch_as(function: Any, axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+    trace = _BatchTrace(_core.trace_ctx.trace, _core.TraceTag(), axis)
+    tracers = map(partial(_batching.BatchTracer, trace), operands, dims)
+    return _run_under(trace, trace.to_batch_info, function, tracers, params)
+
+
 def transform_as(primitive: Any, function: Callable[..., Sequence[Any]]) -> None:
     """Differentiate and batch `primitive` by running `function` under the same transformation."""
-
-    def under(trace: Any, tracers: Any, params: Any, unpack: Any) -> Any:
-        with _core.set_current_trace(trace):
-            return tuple(zip(*map(unpack, function(*tracers, **params)), strict=True))
-
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        trace = _ad.JVPTrace(_core.trace_ctx.trace, _core.TraceTag())
-        tracers = map(partial(_ad.maybe_jvp_tracer, trace), primals, tangents)
-        return under(trace, tracers, params, trace.to_primal_tangent_pair)
-
-    def batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
-        trace = _batching.BatchTrace(_core.trace_ctx.trace, _core.TraceTag(), axis)
-        tracers = map(partial(_batching.BatchTracer, trace), operands, dims)
-        return under(trace, tracers, params, trace.to_batch_info)
-
-    _ad.primitive_jvps[primitive] = jvp
-    _batching.fancy_primitive_batchers[primitive] = batch
+    _ad.primitive_jvps[primitive] = partial(_jvp_as, function)
+    _batching.fancy_primitive_batchers[primitive] = partial(_batch_as, function)
 
 
 def user_stack(equation: JaxprEqn | None = None) -> list[errors.Location]:
@@ -96,19 +104,6 @@ def user_stack(equation: JaxprEqn | None = None) -> list[errors.Location]:
 def source_of(equation: JaxprEqn) -> Any:
     """A context in which new equations are credited to the line that made `equation`."""
     return _source_info.user_context(equation.source_info.traceback)
-
-
-def has_traced(effect: Effect) -> bool:
-    """Whether a program being traced has `effect` so far."""
-    current: Any = _core.trace_ctx.trace
-    while current is not None:
-        if isinstance(current, _partial_eval.DynamicJaxprTrace):
-            # Only equations without effects are held by weak reference.
-            equations = reversed(current.frame.tracing_eqns)
-            if any(effect in getattr(equation, "effects", ()) for equation in equations):
-                return True
-        current = getattr(current, "parent_trace", None)
-    return False
 
 
 def allow_everywhere(kind: type[Effect]) -> None:
@@ -147,22 +142,55 @@ def finish_before_returning(effect: Effect) -> None:
     tokens.set_token_result = wait_and_store
 
 
-def keep_fast_dispatch(kind: type[Effect]) -> None:
-    """Leave `kind` out of an executable's unordered effects; any there rule out C++ dispatch.
+def keep_fast_dispatch(effect: Effect, unless: Effect) -> None:
+    """Order `effect` only within a program, since a token passed in rules out C++ dispatch."""
+    start = Primitive("stagelift_start")
+    lower_module: Any = _mlir.lower_jaxpr_to_module
 
-    JAX has no registry for this, and makes that list with the one method wrapped here.
+    def make_token(ctx: Any) -> list[Any]:
+        tokens = dict(ctx.tokens_in.items()) | {effect: _mlir.create_token()}
+        ctx.set_tokens_out(_mlir.TokenSet(tokens))
+        return []
+
+    def lower_with_own_token(name: str, program: Any, **options: Any) -> Any:
+        # A program with no outputs has only the token to show that it failed.
+        if effect in program.effects and unless not in program.effects and program.out_avals:
+            options["ordered_effects"].remove(effect)  # the executable is given this same list
+            equations = [_core.new_jaxpr_eqn([], [], start, {}, set()), *program.jaxpr.eqns]
+            program = ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
+        return lower_module(name, program, **options)
+
+    _mlir.register_lowering(start, make_token, cacheable=False)
+    _mlir.lower_jaxpr_to_module = lower_with_own_token
+
+
+def keep_out_of_loop_tests(effect: Effect) -> None:
+    """Under `vmap`, move a `lax.while_loop` test that has this ordered effect into the body.
+
+    JAX lowers such a test wrongly: finished lanes keep stepping until the last one ends.
     """
-    ordered: Any = _effects.ordered_effects
-    unordered = ordered.filter_not_in
+    batch = _batching.fancy_primitive_batchers[_loops.while_p]
 
-    def unordered_but_ours(effects: Iterable[Effect]) -> list[Effect]:
-        return [effect for effect in unordered(effects) if not isinstance(effect, kind)]
+    def rotated(*operands: Any, cond_jaxpr: Any, body_jaxpr: Any, **counts: int) -> Any:
+        first, second = counts["cond_nconsts"], counts["cond_nconsts"] + counts["body_nconsts"]
+        test = partial(jaxpr_as_fun(cond_jaxpr), *operands[:first])
+        step = partial(jaxpr_as_fun(body_jaxpr), *operands[first:second])
 
-    ordered.filter_not_in = unordered_but_ours
+        def tested(carry: Sequence[Any]) -> list[Any]:
+            return [*test(*carry), *carry]
+
+        init = tested(operands[second:])
+        return _loops.while_loop(lambda s: s[0], lambda s: tested(step(*s[1:])), init)[1:]
+
+    def batch_rotated_if_ours(*arguments: Any, **params: Any) -> Any:
+        rule = partial(_batch_as, rotated) if effect in params["cond_jaxpr"].effects else batch
+        return rule(*arguments, **params)
+
+    _batching.fancy_primitive_batchers[_loops.while_p] = batch_rotated_if_ours
 
 
-def keep_inside_scans(*effects: Effect) -> None:
-    """Stop the gradient of a `scan` from moving these effects out of it, or losing them.
+def keep_inside_scans(effect: Effect) -> None:
+    """Stop the gradient of a `scan` from moving this effect out of it, or losing it.
 
     JAX 0.10 hoists whatever depends on constants alone, so that `print("step")` would run once.
     """
@@ -172,12 +200,12 @@ def keep_inside_scans(*effects: Effect) -> None:
     hoist, split_rule = loops._scan_known_hoisting, loops._scan_partial_eval_custom
 
     def hoist_unless_ours(body: Any, constants: Any, residuals: int) -> Any:
-        if body.effects.isdisjoint(effects):
+        if effect not in body.effects:
             return hoist(body, constants, residuals)
         return body, constants, [False] * residuals, []
 
     def split_unless_ours(body: Any, varies: list[bool], outputs: list[bool]) -> Any:
-        if body.effects.isdisjoint(effects):
+        if effect not in body.effects:
             return loops.pe.partial_eval_jaxpr_nounits(body, varies, outputs)
         constant = [not flag for flag in varies]
         avals = list(compress(body.in_avals, constant))
