@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stagelift.errors import CacheWarning as CacheWarning
 from stagelift.errors import EditError as EditError
 from stagelift.errors import FingerprintError as FingerprintError
 from stagelift.errors import SourceError as SourceError
@@ -10,15 +11,21 @@ from stagelift.errors import StageliftError as StageliftError
 from stagelift.errors import StagingError as StagingError
 
 if TYPE_CHECKING:
-    pass
+    from stagelift.caching.checkpointing import checkpoint as checkpoint
+    from stagelift.identity import fingerprint as fingerprint
+    from stagelift.identity import register_digest as register_digest
 
 __version__ = "0.1.0"
 
 # Public names load on first use, so that `import stagelift` costs next to nothing.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "checkpoint": "caching.checkpointing",
+    "fingerprint": "identity",
+    "register_digest": "identity",
+}
 
 __all__ = ["EditError", "FingerprintError", "SourceError", "StageliftError", "StagingError"]
-__all__ += list(_HOMES)
+__all__ += ["CacheWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> object:

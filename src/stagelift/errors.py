@@ -52,3 +52,7 @@ class EditError(StageliftError):
 
 class FingerprintError(StageliftError):
     """A value that a result depends on cannot be digested."""
+
+
+class CacheWarning(UserWarning):
+    """A result was computed and returned, but could not be stored or reused."""

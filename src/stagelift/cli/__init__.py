@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from stagelift.cli import cache, fingerprint
 from stagelift.errors import StageliftError
 
 app = typer.Typer(
@@ -12,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(fingerprint.fingerprint)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

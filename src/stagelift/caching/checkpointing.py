@@ -1,0 +1,266 @@
+"""`checkpoint`: keep a function's results on disk for as long as they are right."""
+
+import datetime
+import functools
+import inspect
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from blake3 import blake3
+
+from stagelift.caching import generators, watching
+from stagelift.caching.binding import Binder
+from stagelift.caching.entries import Entry, Header, UnusableEntry
+from stagelift.caching.folders import NotPrivate
+from stagelift.caching.locks import POLL_SECONDS
+from stagelift.caching.misses import changed_labels, describe, function_name
+from stagelift.caching.quantities import parse_duration, parse_size
+from stagelift.caching.reads import Recording, current
+from stagelift.caching.store import Location, open_store, resolve
+from stagelift.errors import CacheWarning
+from stagelift.identity import Snapshot
+from stagelift.identity.forms import encode
+from stagelift.identity.libraries import DECLARED
+from stagelift.identity.snapshot import CallDigest
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Keywords(TypedDict, total=False):
+    directory: Location | None
+    ignore: str | Iterable[str]
+    depends_on: object
+    ttl: float | str | datetime.timedelta | None
+    refresh: bool
+    max_size: int | str | None
+    secret: str | bytes | None
+
+
+@overload
+def checkpoint(function: F, /, **options: Unpack[_Keywords]) -> F: ...
+@overload
+def checkpoint(**options: Unpack[_Keywords]) -> Callable[[F], F]: ...
+def checkpoint(
+    function: Any = None,
+    /,
+    *,
+    directory: Location | None = None,
+    ignore: str | Iterable[str] = (),
+    depends_on: object = None,
+    ttl: float | str | datetime.timedelta | None = None,
+    refresh: bool = False,
+    max_size: int | str | None = None,
+    secret: str | bytes | None = None,
+) -> Any:
+    """Reuse a function's results until its code, arguments, globals or files change.
+
+    Args:
+        directory: A folder or an fsspec URL. By default `STAGELIFT_CACHE_DIR`, or the user's
+            cache folder.
+        ignore: Names of arguments that do not affect the result.
+        depends_on: What the cache cannot see: a value, a path, a function of no arguments that
+            is asked at every call, or a list of these.
+        ttl: How long a result may be reused, in seconds or as in "12h".
+        refresh: Always compute, and replace the stored result.
+        max_size: Keep the whole store under this many bytes, or as in "2GB", by deleting the
+            least recently used entries.
+        secret: Authenticates the entries of a shared store. By default `STAGELIFT_CACHE_SECRET`.
+    """
+    options = _Options(
+        resolve(directory) if directory else None,
+        (ignore,) if isinstance(ignore, str) else tuple(ignore),
+        () if depends_on is None else depends_on if type(depends_on) is list else [depends_on],
+        math.inf if ttl is None else parse_duration(ttl),
+        refresh,
+        None if max_size is None else parse_size(max_size),
+        secret,
+    )
+    if directory:
+        open_store(options.directory, secret).require_trust()
+    return functools.partial(_wrap, options) if function is None else _wrap(options, function)
+
+
+@dataclass(frozen=True, repr=False)
+class _Options:
+    directory: str | None
+    ignore: tuple[str, ...]
+    depends_on: Iterable[object]
+    ttl: float
+    refresh: bool
+    max_size: int | None
+    secret: str | bytes | None
+
+    def declared(self) -> tuple[object, ...]:
+        return tuple(item() if callable(item) else item for item in self.depends_on)
+
+
+def _wrap(options: _Options, function: Any) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(_wrap(options, function.__func__))
+    if not callable(function) or isinstance(function, type):
+        hint = "; name a folder as `directory=`" if isinstance(function, str | os.PathLike) else ""
+        raise TypeError(f"checkpoint takes a function, not {type(function).__name__}{hint}")
+    cached = _Cached(function, options)
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__):
+        checkpointed = _asynchronous(function, cached)
+    else:
+        checkpointed = _synchronous(function, cached)
+    cached.wrapper = functools.update_wrapper(checkpointed, function)
+    if options.depends_on:
+        setattr(checkpointed, DECLARED, options.declared)
+    return checkpointed
+
+
+def _synchronous(function: Any, cached: "_Cached") -> Any:
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(cached, args, kwargs)
+        if not call.load():
+            with call.store.claim(call.key) as claim:
+                if not call.is_reentrant():
+                    claim.acquire()
+                if not call.load():
+                    with call.computing():
+                        call.result = function(*args, **kwargs)
+        return call.result
+
+    return checkpointed
+
+
+def _asynchronous(function: Any, cached: "_Cached") -> Any:
+    import asyncio
+
+    async def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(cached, args, kwargs)
+        if not call.load():
+            with call.store.claim(call.key) as claim:
+                while not call.is_reentrant() and not claim.try_acquire():
+                    await asyncio.sleep(POLL_SECONDS)
+                if not call.load():
+                    with call.computing():
+                        call.result = await function(*args, **kwargs)
+        return call.result
+
+    return checkpointed
+
+
+class _Cached:
+    """What the calls of one function share."""
+
+    def __init__(self, function: Any, options: _Options) -> None:
+        self.function, self.options, self.name = function, options, function_name(function)
+        self.wrapper: object = None
+        Binder(function, options.ignore)  # Refuse a wrong name where it is written.
+        self._known: tuple[Snapshot, Binder] | None = None
+
+    def digest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallDigest:
+        known = self._known
+        if known is None or not known[0].is_current():
+            known = Snapshot(self.function, bound=True), Binder(self.function, self.options.ignore)
+            self._known = known
+        arguments, keywords = known[1].bind(args, kwargs)
+        if self.options.depends_on:
+            arguments["`depends_on`"] = self.options.declared()
+        return known[0].call(arguments, keywords)
+
+    def warn(self, message: str) -> None:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        file, line = (code.co_filename, code.co_firstlineno) if code else (self.name, 0)
+        text = f"`{self.name}` {message}"
+        try:
+            warnings.warn_explicit(text, CacheWarning, file, line, registry=_warned)
+        except CacheWarning:  # Where warnings are errors, raising would lose the result.
+            logging.getLogger("stagelift").warning("%s", text)
+
+
+_warned: dict[Any, Any] = {}
+
+
+class _Call:
+    def __init__(self, cached: _Cached, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.cached, self.options, self.args, self.kwargs = cached, cached.options, args, kwargs
+        self.store = open_store(self.options.directory, self.options.secret)
+        self.digest = cached.digest(args, kwargs)
+        self.key = self.digest.key
+        self.result: Any = None
+        self.named: dict[str, str] = {}
+        self.reason = ""
+        self.outdated: Header | None = None  # the entry that has our key and other reads
+
+    def is_reentrant(self) -> bool:
+        """True if this very call is under way further out, so that waiting would never end."""
+        return any(outer.digest.key == self.key for outer in watching.enclosing.get())
+
+    def _slot(self, reads: dict[str, str]) -> str:
+        return blake3(encode((self.key, sorted(reads.items())))).hexdigest()
+
+    def _find(self) -> Entry | None:
+        entry = self.store.get(self.key)
+        if entry is None or (now := current(entry.header.reads, self.named)) == entry.header.reads:
+            return entry
+        self.outdated = entry.header
+        earlier = self.store.get(self.key, self._slot(now))
+        return earlier if earlier and earlier.header.reads == now else None
+
+    def load(self) -> bool:
+        """Look for a stored result that is right, and take it as `result`."""
+        self.named, self.outdated = self.digest.files(), None
+        try:
+            if (entry := self._find()) is None:
+                return False
+            header = entry.header
+            expires = min(header.expires or math.inf, header.created + self.options.ttl)
+            if self.options.refresh or expires <= time.time():
+                raise UnusableEntry("was refreshed" if self.options.refresh else "had expired")
+            self.result, draws = entry.value()
+        except UnusableEntry as problem:
+            self.reason = f"the entry {problem}"
+            if isinstance(problem, NotPrivate):
+                self.cached.warn(f"runs again: {self.reason}")
+            return False
+        generators.restore(draws)
+        self._tell_callers(header.reads, expires)
+        return True
+
+    def _tell_callers(self, reads: dict[str, str], expires: float) -> None:
+        for outer in watching.listeners(self.cached.wrapper):
+            outer.adopt(reads, expires)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Watch the body run, then store `result` unless the body raised."""
+        if self.outdated and "generator random" in self.outdated.reads:
+            self.cached.warn("draws from `random`, so it is reused only after the same seed")
+        recording, start = Recording(self.cached.wrapper, self.digest, self.named), time.time()
+        self._tell_callers(self.named, math.inf)
+        with watching.watch(recording):
+            yield
+        try:
+            self._save(recording, time.time() - start)
+        except Exception as error:
+            self.cached.warn(f"was not cached: {type(error).__name__}: {error}")
+
+    def _save(self, recording: Recording, seconds: float) -> None:
+        reads, changed = recording.finish()
+        now, parts = time.time(), self.digest.parts()
+        expires = min(recording.expires, now + self.options.ttl)
+        self._tell_callers(reads, expires)
+        after = self.cached.digest(self.args, self.kwargs)
+        if after.key != self.key:
+            changed += changed_labels(parts, after.parts()) or ["its state"]
+        if changed:
+            what = ", ".join(map(describe, changed[:3]))
+            self.cached.warn(f"was not cached, because {what} changed while it ran")
+            return
+        if self.outdated:
+            self.store.move(self.key, self._slot(self.outdated.reads))
+            self.store.discard(self._slot(reads))
+        limit = expires if expires < math.inf else None
+        header = Header(self.key, self.cached.name, now, seconds, parts, reads, limit, self.reason)
+        self.store.put(header, (self.result, recording.draws), self.options.max_size)

@@ -1,0 +1,169 @@
+"""Notice the files and environment variables that running calls use."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+from stagelift.caching.reads import Recording
+from stagelift.identity.files import is_system_file
+from stagelift.identity.origins import is_installed_file
+
+CALLER = "checkpointed"  # The name of the function of ours that calls the user's.
+
+_EVENTS = frozenset(
+    {"open", "os.stat", "os.listdir", "os.scandir", "os.rename", "os.mkdir"}
+    | {"os.putenv", "os.unsetenv", "sqlite3.connect", "subprocess.Popen"}
+)
+_OWN_MODULES = ("stagelift.caching.", "stagelift.identity.", "stagelift.source.")
+_IMPORT_STEPS = ("_find_and_load", "_find_spec", "find_spec")
+
+enclosing: ContextVar[tuple[Recording, ...]] = ContextVar("enclosing", default=())
+_running: dict[Recording, int] = {}  # with the thread that began each
+
+
+@contextlib.contextmanager
+def watch(recording: Recording) -> Iterator[None]:
+    _install()
+    token = enclosing.set((*enclosing.get(), recording))
+    _running[recording] = threading.get_ident()
+    _switch_stat()
+    try:
+        yield
+    finally:
+        del _running[recording]
+        _switch_stat()
+        enclosing.reset(token)
+
+
+def listeners(callee: object = None) -> list[Recording]:
+    """The running calls on whose behalf this thread may be working, now or by calling `callee`."""
+    inside, me = [r for r in enclosing.get() if r in _running], threading.get_ident()
+    if not _running or me == threading.main_thread().ident:
+        return inside
+    # A worker thread does not know who gave it its task, so any call that could have counts.
+    owner = inside[0].owner if inside else callee
+    others = [r for r, thread in list(_running.items()) if thread != me and r not in inside]
+    return inside + [r for r in others if owner is None or r.digest.reaches(owner)]
+
+
+def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
+    """False for the work of an import, of a traceback's display, and of the cache itself."""
+    while frame is not None:
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module.startswith(_OWN_MODULES):
+            return name == CALLER
+        if module == "asyncio.events":
+            return True
+        if name in _IMPORT_STEPS and "importlib" in module:
+            return False
+        if module == "linecache" and path.endswith(".py"):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
+    if not _running or event not in _EVENTS:
+        return
+    # An error here would fail the user's operation, which is about to report its own.
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        target = arguments[1 if event in ("os.rename", "subprocess.Popen") else 0]
+        if event == "subprocess.Popen":
+            words = [word for part in target for word in (part, *os.fsdecode(part).split())]
+            paths = [os.fsdecode(word) for word in words if os.path.isfile(word)]
+        else:
+            paths = [os.fsdecode("." if target is None else target)]
+        for path in paths:
+            if _is_the_programs(sys._getframe(depth).f_back, path):
+                for recording in listeners():
+                    _tell(recording, event, path, arguments[2] if event == "open" else 0)
+
+
+def _tell(recording: Recording, event: str, path: str, flags: int) -> None:
+    if event in ("os.putenv", "os.unsetenv"):
+        recording.read(f"variable {path}")  # If it ends up different, the call has an effect.
+        return
+    whole = os.path.abspath(path)
+    if is_system_file(whole) or is_installed_file(whole):
+        return
+    if event == "os.stat":
+        if not path.endswith((".py", ".pyc")):
+            recording.probed(path)
+    elif "__pycache__" in path:
+        recording.read_path("file", importlib.util.source_from_cache(path))
+    elif event in ("os.listdir", "os.scandir"):
+        recording.read_path("listing", path)
+    elif event == "os.mkdir":
+        recording.new_folders += () if os.path.exists(path) else (whole + os.sep,)
+    elif event == "sqlite3.connect":
+        path = path.removeprefix("file:").partition("?")[0]
+        recording.read_path("file", path)
+        if os.path.exists(f"{path}-wal"):
+            recording.read_path("file", f"{path}-wal")
+    elif flags & os.O_APPEND and flags & os.O_WRONLY:
+        recording.logs.add(whole)
+    elif event == "os.rename" or flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        recording.wrote(path)
+    else:
+        recording.read_path("file", path)
+
+
+def _note(label: str) -> None:
+    if _running and (waiting := [r for r in listeners() if label not in r.inputs]):
+        for recording in waiting if _is_the_programs(sys._getframe(1).f_back) else ():
+            recording.read(label)
+
+
+class _Environ(os._Environ[Any]):
+    """Reading the environment raises no audit event, so `os.environ` is given this class."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if _running and isinstance(key, str | bytes):
+            _note(f"variable {os.fsdecode(key)}")
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        _note("environment")
+        return super().__iter__()
+
+
+class _Stat:
+    """Stands in for `os.stat`, which raises no audit event either, while a call is running."""
+
+    __wrapped__ = os.stat
+
+    def __call__(self, path: Any, **options: Any) -> os.stat_result:
+        if options.get("dir_fd") is None:
+            _audit("os.stat", (path,), depth=1)
+        return _Stat.__wrapped__(path, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_Stat.__wrapped__, name)
+
+
+_stat = _Stat()
+
+
+def _switch_stat() -> None:
+    # Another thread may begin or end a call meanwhile, so look again after each change.
+    while os.stat is (_Stat.__wrapped__ if (wanted := bool(_running)) else _stat):
+        os.stat = _stat if wanted else _Stat.__wrapped__
+
+
+@functools.cache
+def _install() -> None:
+    """An audit hook cannot be removed, so both stay, and do nothing between calls."""
+    sys.addaudithook(_audit)
+    for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        if _Stat.__wrapped__ in abilities:
+            abilities.add(_stat)
+    for environment in (os.environ, getattr(os, "environb", None)):
+        if type(environment) is os._Environ:
+            environment.__class__ = _Environ

@@ -1,0 +1,278 @@
+"""Digest functions, classes and modules, and everything that they reach."""
+
+import builtins
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from blake3 import blake3
+
+from stagelift.identity.canonical import form_of
+from stagelift.identity.files import file_digest
+from stagelift.identity.forms import OBSERVED_BY, Detail, Form, Import, Reference, encode
+from stagelift.identity.guards import MISSING
+from stagelift.identity.libraries import (
+    IMMUTABLE_TYPE,
+    LibraryWalker,
+    is_library_class,
+    without_own_wrappers,
+)
+from stagelift.identity.origins import (
+    Package,
+    is_users,
+    package_of_module,
+    package_of_namespace,
+    package_of_spec,
+)
+from stagelift.identity.values import Describe
+
+_NAMESPACE_READERS = {id(eval), id(exec), id(globals), id(sys.modules)}
+_LOCALS_READERS = {id(eval), id(exec), id(locals)}
+_CLASS_BOOKKEEPING = {
+    *("__dict__", "__weakref__", "__module__", "__doc__", "__annotations__", "__slotnames__"),
+    *("__firstlineno__", "__static_attributes__", "__signature__", "__abstractmethods__"),
+    *("_abc_impl", "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__"),
+    *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
+}
+_MODULE_BOOKKEEPING = re.compile(r"@py.*|__(?!getattr__|all__|version__)\w+__")
+_NOTEBOOK_HISTORY = re.compile(r"In|Out|exit|quit|get_ipython|open|_+|_i*\d*|_[iod]h|_exit_code")
+
+
+class GraphWalker(LibraryWalker):
+    """Each function and class is digested in its turn, and stands elsewhere as its number."""
+
+    def __init__(self, keep: Detail, describe_input: Describe | None = None) -> None:
+        super().__init__(describe_input)
+        self.keep = self.observed = keep
+        self.functions: list[tuple[FunctionType, Form]] = []
+        self.handed_out: set[int] = set()  # ids of functions that are used other than by a call
+        self.open_to_keywords: set[int] = set()  # ids of methods, and of callees given `**`
+        self.variables: list[tuple[int, str]] = []
+        self.written: set[tuple[int, str]] = set()
+        self.imported_more = False
+        self.queue: deque[Callable[[], None]] = deque()
+
+    def drain(self) -> None:
+        while self.queue:
+            self.queue.popleft()()
+
+    # Code
+
+    def code(self, value: Any, handed_out: bool = True) -> None:
+        if isinstance(value, FunctionType):
+            if package := package_of_namespace(value.__globals__):
+                self.library_function(value, package, handed_out)
+                return
+            if handed_out:
+                self.handed_out.add(id(value))
+            self._later(value, self.function)
+        elif isinstance(value, ModuleType):
+            if package := package_of_namespace(vars(value)):
+                self.by_version(package, value.__name__)
+            else:
+                self._later(value, lambda module: self._namespace(vars(module)))
+        elif isinstance(value, BuiltinFunctionType):
+            self.native_function(value)
+        elif (package := package_of_module(value.__module__)) and is_library_class(value):
+            self.by_version(package, value.__module__, value.__qualname__)
+            self.words.add(value.__name__)
+        elif value.__flags__ & IMMUTABLE_TYPE:  # of the user's extension module
+            self.value((value.__qualname__, sys.modules.get(value.__module__)))
+        else:
+            self._later(value, self._class)
+
+    def _later(self, value: Any, write: Callable[[Any], None]) -> None:
+        if not self.is_repeat(value):
+            self.emit("code")
+            self.queue.append(functools.partial(write, value))
+
+    def function(self, function: FunctionType, with_defaults: bool = True) -> None:
+        code = self.guards.attribute(function, "__code__")
+        name = f"`{function.__globals__.get('__name__')}.{code.co_qualname}`"
+        form = form_of(function, self.keep)
+        targets = [self._resolve(function, reference) for reference in form.references]
+        reached = {id(target) for target, _, _ in targets}
+        aliased = id(vars) in reached and "vars" not in code.co_names
+        if form.lists_locals or aliased or not reached.isdisjoint(_LOCALS_READERS):
+            form = form_of(function, self.keep | Detail.LOCALS)
+        self.functions.append((function, form))
+        self.observed |= form.observes
+        self.strings |= form.strings
+        self.keywords |= form.keywords
+        self.words |= form.attributes
+        self.emit("function", form.digest)
+        for what in form.imports:
+            self._import(function, what)
+        for reference, found in zip(form.references, targets, strict=True):
+            self._reference(reference, *found)
+        self.note(name, blake3(form.digest + encode([rest for _, rest, _ in targets])).digest())
+        defaults = self._defaults(function)
+        if with_defaults and any(defaults):
+            self.part(f"a default of {name}", defaults)
+        if own := {k: v for k, v in self.guards.mapping(vars(function)).items() if k[:2] != "__"}:
+            self.part(f"an attribute of {name}", tuple(own.items()))
+        self._details(function, name)
+        if Detail.GLOBALS in self.keep or not reached.isdisjoint(_NAMESPACE_READERS):
+            self._later(function.__globals__, self._namespace)
+
+    def _defaults(self, function: FunctionType) -> tuple[object, ...]:
+        code = function.__code__
+        named = self.guards.mapping(self.guards.attribute(function, "__kwdefaults__") or {})
+        order = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+        positional = self.guards.attribute(function, "__defaults__")
+        return positional, *((i, named[n]) for i, n in enumerate(order) if n in named)
+
+    def _details(self, owner: Any, name: str) -> None:
+        if Detail.NAMES in self.keep:
+            self.part(
+                f"the name of {name}",
+                (self.guards.attribute(owner, "__name__"), owner.__qualname__),
+            )
+        if Detail.DOCSTRINGS in self.keep:
+            self.part(f"the docstring of {name}", self.guards.attribute(owner, "__doc__"))
+        if Detail.ANNOTATIONS in self.keep:
+            hints = owner.__annotations__
+            home = vars(sys.modules.get(owner.__module__, builtins))
+            quoted = [home.get(hint) for hint in hints.values() if isinstance(hint, str)]
+            self.part(f"an annotation of {name}", (hints, *quoted))
+
+    def _class(self, cls: type) -> None:
+        name = f"`{cls.__module__}.{cls.__qualname__}`"
+        members = self.guards.mapping(vars(cls))
+        names = [key for key in members if key not in _CLASS_BOOKKEEPING]
+        # The order of data can matter, as in an enumeration. That of methods does not.
+        if Detail.ORDER not in self.keep:
+            names.sort(key=lambda key: key if hasattr(type(members[key]), "__get__") else "")
+        bases = self.guards.attribute(cls, "__bases__")
+        fields = tuple(members.get("__annotations__", ()))
+        self.emit("class", name, tuple(map(str, names)), fields)
+        self.part(f"the bases of {name}", (type(cls), *bases))
+        for key in names:
+            if isinstance(members[key], FunctionType):
+                self.open_to_keywords.add(id(without_own_wrappers(members[key])))
+                self.code(members[key], handed_out=False)
+            else:
+                self.part(f"{name[:-1]}.{key}`", members[key], lenient=key.startswith("__"))
+        self.note(name, blake3(repr((names, fields)).encode()).digest())
+        self._details(cls, name)
+        if Detail.SUBCLASSES in self.keep:
+            self.guards.complete = False
+            self.value(type.__subclasses__(cls))
+
+    def _namespace(self, namespace: dict[str, Any]) -> None:
+        """All of a module, for code that chooses a name in it at run time."""
+        home, file = namespace.get("__name__"), namespace.get("__file__")
+        if isinstance(file, str) and file.endswith((".so", ".pyd")):
+            self.part(f"the extension `{home}`", file_digest(file))
+            return
+        members = self.guards.mapping(namespace)
+        history = _NOTEBOOK_HISTORY if "get_ipython" in members else None
+        self.emit("module", members.get("__doc__") if Detail.DOCSTRINGS in self.keep else None)
+        for name in sorted(members):
+            if not _MODULE_BOOKKEEPING.fullmatch(name) and not (
+                history and history.fullmatch(name)
+            ):
+                self.emit(name)
+                if not self.library_member(members, name, members[name]):
+                    self.part(f"global `{home}.{name}`", members[name])
+
+    # References
+
+    def _import(self, function: FunctionType, what: Import) -> object:
+        """Import the user's modules now. A library is only looked for, as it counts by version."""
+        try:
+            relative = "." * what.level + what.module
+            name = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+            top = name.partition(".")[0]
+            spec = None if top in sys.modules else importlib.util.find_spec(top)
+            if package := package_of_spec(spec) if spec else package_of_module(top):
+                self.by_version(package, name, what.member)
+                return package
+            loaded = len(sys.modules)
+            module = __import__(name, fromlist=[what.member or "__name__"])
+        except Exception as error:  # The function may never reach this import, or may catch it.
+            self.guards.complete = False
+            self.emit("no module", type(error).__name__)
+            return MISSING
+        self.imported_more |= len(sys.modules) > loaded
+        self.guards.item(sys.modules, name)
+        self.emit("imported", what.member is None or hasattr(module, what.member))
+        return sys.modules[top] if what.binds_package else module
+
+    def _resolve(
+        self, function: FunctionType, reference: Reference
+    ) -> tuple[Any, tuple[str, ...], tuple[object, str]]:
+        """Follow a reference through modules: the value, the attributes left, and its place."""
+        root, rest = reference.root, reference.attributes
+        place: tuple[Any, str]
+        if isinstance(root, Import):
+            value = self._import(function, root)
+            rest = (root.member, *rest) if root.member else rest
+            place = None, root.module
+            self.words.update((".".join((root.module, *rest)), *rest))
+        elif root in (free := function.__code__.co_freevars):
+            cell = (function.__closure__ or ())[free.index(root)]
+            value, place = self.guards.attribute(cell, "cell_contents"), (cell, root)
+        else:
+            value, place = (
+                self.guards.item(function.__globals__, root),
+                (function.__globals__, root),
+            )
+            if value is MISSING:
+                value = function.__builtins__.get(root, MISSING)
+        while rest and isinstance(value, ModuleType):
+            members = vars(value)
+            if package_of_namespace(members):
+                self.libraries.add(value.__name__.partition(".")[0])
+                getattr(value, rest[0], None)  # Libraries load some members on first use.
+            if (member := self.guards.item(members, rest[0])) is MISSING:
+                break
+            value, place, rest = member, (members, rest[0]), rest[1:]
+        return value, rest, place
+
+    def _reference(
+        self, reference: Reference, target: Any, rest: tuple[str, ...], place: tuple[Any, str]
+    ) -> None:
+        holder, name = place
+        variable = id(holder), name if isinstance(holder, Mapping) else ""
+        self.variables.append(variable)
+        if reference.written and not rest:
+            self.written.add(variable)
+        self.emit("reference", rest, self._keywords(reference, None if rest else target))
+        if target is MISSING or isinstance(target, Package):
+            self.emit("unbound", name if Detail.NAMES in self.keep else None)
+        elif isinstance(target, FunctionType):
+            self.code(target, handed_out=not reference.called or bool(rest))
+            if rest and rest[0][:2] != "__" and without_own_wrappers(target) is not target:
+                own = self.guards.item(vars(target), rest[0])
+                self.part(f"an attribute of `{name}`", None if own is MISSING else own)
+        elif name == "__file__":  # The module's own text is no data of the function's.
+            self.emit(target)
+        elif not isinstance(holder, Mapping):
+            self.part(f"the closure variable `{name}`", target)
+        elif not self.library_member(holder, name, target):
+            self.part(f"global `{holder.get('__name__')}.{name}`", target)
+
+    def _keywords(self, reference: Reference, callee: object) -> tuple[str | int, ...]:
+        """A call's keywords, as positions where they name parameters of the user's function."""
+        names: tuple[str, ...] = ()
+        first = 0
+        if is_users(callee := without_own_wrappers(callee)):
+            if "**" in reference.keywords:
+                self.open_to_keywords.add(id(callee))
+            code = callee.__code__
+            first = code.co_posonlyargcount
+            names = code.co_varnames[first : code.co_argcount + code.co_kwonlyargcount]
+        self.keywords.update(word for word in reference.keywords if word not in names)
+        return tuple(first + names.index(w) if w in names else w for w in reference.keywords)
+
+    def observed_details(self) -> Detail:
+        for word in self.words & OBSERVED_BY.keys() - {"__name__", "__qualname__"}:
+            self.observed |= OBSERVED_BY[word]
+        return self.observed
