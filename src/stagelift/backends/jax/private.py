@@ -145,11 +145,12 @@ def finish_before_returning(effect: Effect) -> None:
 def keep_fast_dispatch(effect: Effect, unless: Effect) -> None:
     """Order `effect` only within a program, since a token passed in rules out C++ dispatch."""
     start = Primitive("stagelift_start")
-    lower_module: Any = _mlir.lower_jaxpr_to_module
+    mlir: Any = _mlir
+    lower_module = mlir.lower_jaxpr_to_module
 
     def make_token(ctx: Any) -> list[Any]:
-        tokens = dict(ctx.tokens_in.items()) | {effect: _mlir.create_token()}
-        ctx.set_tokens_out(_mlir.TokenSet(tokens))
+        tokens = dict(ctx.tokens_in.items()) | {effect: mlir.create_token()}
+        ctx.set_tokens_out(mlir.TokenSet(tokens))
         return []
 
     def lower_with_own_token(name: str, program: Any, **options: Any) -> Any:
@@ -160,8 +161,8 @@ def keep_fast_dispatch(effect: Effect, unless: Effect) -> None:
             program = ClosedJaxpr(program.jaxpr.replace(eqns=equations), program.consts)
         return lower_module(name, program, **options)
 
-    _mlir.register_lowering(start, make_token, cacheable=False)
-    _mlir.lower_jaxpr_to_module = lower_with_own_token
+    mlir.register_lowering(start, make_token, cacheable=False)
+    mlir.lower_jaxpr_to_module = lower_with_own_token
 
 
 def keep_out_of_loop_tests(effect: Effect) -> None:
