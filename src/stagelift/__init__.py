@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from stagelift.caching.checkpointing import checkpoint as checkpoint
     from stagelift.identity import fingerprint as fingerprint
     from stagelift.identity import register_digest as register_digest
+    from stagelift.runtime.backend import Backend as Backend
+    from stagelift.runtime.backend import register_backend as register_backend
+    from stagelift.staging.api import convert as convert
+    from stagelift.staging.api import do_not_convert as do_not_convert
+    from stagelift.staging.api import host_call as host_call
+    from stagelift.staging.api import loop_options as loop_options
+    from stagelift.staging.api import to_source as to_source
 
 __version__ = "0.1.0"
 
@@ -22,6 +29,13 @@ _HOMES: dict[str, str] = {
     "checkpoint": "caching.checkpointing",
     "fingerprint": "identity",
     "register_digest": "identity",
+    "Backend": "runtime.backend",
+    "register_backend": "runtime.backend",
+    "convert": "staging.api",
+    "do_not_convert": "staging.api",
+    "host_call": "staging.api",
+    "loop_options": "staging.api",
+    "to_source": "staging.api",
 }
 
 __all__ = ["EditError", "FingerprintError", "SourceError", "StageliftError", "StagingError"]

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from jax._src import array as _array
 from jax._src import callback as _callback
 from jax._src import checkify as _checkify
 from jax._src import core as _core
@@ -22,7 +21,6 @@ from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lax.control_flow import loops as _loops
-from jax._src.random import prng as _prng
 from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn, jaxpr_as_fun
 
 from stagelift import errors
@@ -220,9 +218,6 @@ def keep_inside_scans(effect: Effect) -> None:
     loops.pe.partial_eval_jaxpr_custom_rules[loops.scan_p] = FunctionType(
         split_rule.__code__, vars(loops) | {"pe": helpers}
     )
-
-
-ARRAY_TYPES = (_core.Tracer, _array.ArrayImpl, _prng.PRNGKeyArray)
 
 
 def is_tracing() -> bool:

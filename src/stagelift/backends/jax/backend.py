@@ -1,0 +1,204 @@
+"""The JAX back end."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from stagelift.backends.jax import costs, host, private
+from stagelift.backends.jax.loop import while_loop
+from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
+
+_SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
+# `lax` traces several times faster than `jnp`, and these agree on operands of one type.
+_QUICK: dict[str, Any] = {
+    **{"add": lax.add, "subtract": lax.sub, "multiply": lax.mul},
+    **{"less": lax.lt, "less_equal": lax.le, "greater": lax.gt, "greater_equal": lax.ge},
+    **{"equal": lax.eq, "not_equal": lax.ne, "logical_not": lax.bitwise_not},
+    **{"logical_and": lax.bitwise_and, "logical_or": lax.bitwise_or},
+}
+_FAULTS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.UnexpectedTracerError,
+)
+
+
+class JaxGraph(Graph):
+    def __init__(self, jaxpr: Any, captured: Tensors) -> None:
+        self.jaxpr, self.captured = jaxpr, captured
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        return self.run([*self.captured, *inputs])
+
+    def run(self, operands: Tensors) -> Tensors:
+        return list(jax.core.eval_jaxpr(self.jaxpr.jaxpr, (), *operands))
+
+
+class _ShownArray(np.ndarray[Any, Any]):
+    suffix = ""
+
+    def __repr__(self) -> str:
+        text = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
+        return f"Array({text}, dtype={self.dtype}{self.suffix})"
+
+
+def _dtype(dtype: Any) -> Any:
+    """A dtype's name, or the dtype itself for one that NumPy lacks, such as a random key's."""
+    return dtype.name if isinstance(dtype, np.dtype) else dtype
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    packages = frozenset({"jax", "jaxlib", "flax", "equinox", "optax", "chex", "jaxtyping"})
+
+    @property
+    def default_dtypes(self) -> Mapping[type, str]:  # type: ignore[override]
+        bits = 64 if jax.config.jax_enable_x64 else 32  # type: ignore[attr-defined]
+        return {bool: "bool", int: f"int{bits}", float: f"float{bits}"}
+
+    def is_tracing(self) -> bool:
+        return private.is_tracing()
+
+    def is_tensor(self, value: object) -> bool:
+        return issubclass(type(value), (jax.core.Tracer, jax.Array))
+
+    def is_traced(self, value: Any) -> bool:
+        # Under `grad` alone a tracer has a value, and Python can branch on it.
+        return issubclass(type(value), jax.core.Tracer) and value.to_concrete_value() is None
+
+    def spec(self, tensor: Tensor) -> Spec:
+        if not self.is_tensor(tensor):
+            return Spec(tuple(tensor.shape), _dtype(jax.dtypes.canonicalize_dtype(tensor.dtype)))
+        aval = tensor.aval
+        return Spec(aval.shape, _dtype(aval.dtype), aval.weak_type and aval.dtype != bool)
+
+    def convert(self, value: Any, spec: Spec) -> Tensor:
+        if self.is_tensor(value) and self.spec(value) == spec:
+            return value
+        if not isinstance(spec.dtype, str):
+            return value if self.is_tensor(value) else jnp.zeros(spec.shape, spec.dtype)
+        if not self.is_tensor(value):
+            value = np.asarray(value).astype(jnp.dtype(spec.dtype))
+        value = private.convert_element_type(value, jnp.dtype(spec.dtype), spec.weak)
+        return value if value.shape == spec.shape else lax.broadcast(value, spec.shape)
+
+    def common_spec(self, first: Spec, second: Spec) -> Spec | None:
+        if first == second:
+            return first
+        if first.shape != second.shape or not all(type(s.dtype) is str for s in (first, second)):
+            return None
+        examples = [jax.core.ShapedArray((), jnp.dtype(s.dtype), s.weak) for s in (first, second)]
+        dtype, weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
+        return Spec(first.shape, _dtype(dtype), weak)
+
+    def apply(self, function: str, *arguments: Any, **options: Any) -> Tensor:
+        if function in _QUICK:
+            return _QUICK[function](*arguments)
+        if function == "where":
+            return lax.select(*arguments) if arguments[0].shape == () else jnp.where(*arguments)
+        if function in _SPECIAL:
+            return getattr(jax.scipy.special, _SPECIAL[function])(*arguments)
+        return self.numpy(function, *arguments, **options)
+
+    def numpy(self, function: str, *arguments: Any, **options: Any) -> Tensor:
+        try:
+            found: Any = functools.reduce(getattr, function.split("."), jnp)
+        except AttributeError:
+            raise NotImplementedError(function) from None
+        takes_lists = function.endswith(("stack", "concatenate", "array", "block", "select"))
+        if not takes_lists and arguments and type(arguments[0]) in (list, tuple):
+            arguments = (jnp.asarray(arguments[0]), *arguments[1:])
+        return found(*arguments, **options)
+
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        return lax.dynamic_index_in_dim(tensor, index, 0, False, allow_negative_indices=False)
+
+    def put(self, tensor: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        kept = lax.select(index < tensor.shape[0], row, self.take(tensor, index))
+        return lax.dynamic_update_index_in_dim(tensor, kept, index, 0, allow_negative_indices=False)
+
+    def trace(self, function: Callable[[Tensors], Tensors], inputs: Sequence[Spec]) -> Graph:
+        dtypes = [jnp.dtype(s.dtype) if type(s.dtype) is str else s.dtype for s in inputs]
+        avals = [
+            jax.core.ShapedArray(s.shape, d, s.weak) for s, d in zip(inputs, dtypes, strict=True)
+        ]
+        return JaxGraph(*private.trace(lambda *tensors: function(list(tensors)), avals))
+
+    def cond(
+        self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
+    ) -> Tensors:
+        return list(lax.cond(test, then, otherwise))
+
+    def while_loop(
+        self, body: Callable[[Tensors], Tensors], state: Tensors, bound: int | None
+    ) -> Tensors:
+        return while_loop(lambda carry: body(list(carry)), state, bound)
+
+    def repeat(self, body: Callable[[Tensors], Tensors], state: Tensors, trips: int) -> Tensors:
+        go, *rest = state
+        rest, _ = lax.scan(lambda carry, _: (body([go, *carry])[1:], None), rest, length=trips)
+        return [go, *rest]
+
+    def prefers_select(self, arms: Sequence[Any], results: Sequence[Spec]) -> bool:
+        return costs.prefers_select([arm.jaxpr.jaxpr for arm in arms], results)
+
+    def speculate(self, arm: Any, test: Tensor, taken_if: bool) -> Tensors:
+        def masked(value: Any) -> Any:
+            if not self.is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
+                return value
+            sides = value, lax.stop_gradient(value)
+            return lax.select(test, *(sides if taken_if else sides[::-1]))
+
+        if all(equation.primitive.name in costs.LINEAR for equation in arm.jaxpr.eqns):
+            return list(arm([]))
+        return list(arm.run([masked(value) for value in arm.captured]))
+
+    def host_call(
+        self,
+        function: Callable[..., Sequence[Any]],
+        active: Tensor,
+        operands: Tensors,
+        results: Sequence[Spec],
+        pure: bool,
+    ) -> Tensors:
+        types = [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in results]  # type: ignore[no-untyped-call]
+        return host.host_call(function, active, operands, types, pure=pure)
+
+    def check(
+        self, code: Tensor, operands: Tensors, reports: Sequence[Any], outputs: Tensors
+    ) -> Tensors:
+        def report(code: int, *values: Any) -> None:
+            raise RuntimeError(reports[code - 1](*values))
+
+        return host.check(code, operands, report, outputs)
+
+    def tracing_fault(self, error: BaseException) -> bool:
+        return isinstance(error, _FAULTS) or (
+            isinstance(error, TypeError | IndexError) and "Tracer" in str(error)
+        )
+
+    def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
+        spec = self.spec(scalar)
+        return self.convert(scalar, spec._replace(weak=spec.dtype != "bool"))
+
+    def as_shown(self, array: Any, spec: Spec) -> Any:
+        shown = np.asarray(array).view(_ShownArray)
+        shown.suffix = ", weak_type=True" if spec.weak else ""
+        return shown
+
+    def split(self, value: object) -> Parts | None:
+        package = str(type(value).__module__).partition(".")[0]
+        if package not in self.packages or not jax.tree_util.is_tree_node(type(value)):
+            return None
+        children, tree = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
+        return Parts(tree, children, tree.unflatten)
+
+
+BACKEND = JaxBackend()

@@ -1,0 +1,1 @@
+"""What converted code calls: all control-flow logic, written once for every back end."""

@@ -1,0 +1,214 @@
+"""The protocol through which a framework plugs in. A back end supplies primitives only."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from importlib import import_module
+from types import FunctionType
+from typing import Any, NamedTuple
+
+Tensor = Any
+Tensors = list[Tensor]
+
+
+class Spec(NamedTuple):
+    """The type of a tensor. Dtypes are NumPy's names, such as "float32"."""
+
+    shape: tuple[Any, ...]
+    dtype: Any
+    weak: bool = False  # takes the dtype of the other operand, as a Python number does
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Parts(NamedTuple):
+    """One level of a container. Two with equal keys have the same structure."""
+
+    key: Hashable
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+class Graph(ABC):
+    """A traced function from tensors to tensors. It may capture tensors of the outer trace."""
+
+    @abstractmethod
+    def __call__(self, inputs: Tensors) -> Tensors:
+        """Add the operations to the current trace, without running the user's Python again."""
+
+
+class Backend(ABC):
+    name: str
+    packages: frozenset[str]  # top-level packages whose code is called as it is
+    default_dtypes: Mapping[type, str]  # for Python's bool, int and float
+    calls_host = True  # whether `host_call` works
+
+    @abstractmethod
+    def is_tracing(self) -> bool:
+        """Asked on every call of a converted function, so it must be quick."""
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def is_traced(self, value: object) -> bool:
+        """Whether `value` is a tensor whose content is known only when the graph runs."""
+
+    @abstractmethod
+    def spec(self, tensor: Tensor) -> Spec:
+        """The type of a tensor, or of the tensor that a NumPy value would become."""
+
+    @abstractmethod
+    def convert(self, value: Any, spec: Spec) -> Tensor:
+        """Cast a tensor or NumPy value to `spec`, or fill `spec` with a Python number."""
+
+    @abstractmethod
+    def common_spec(self, first: Spec, second: Spec) -> Spec | None:
+        """The type that holds both, or None where the shapes do not allow one."""
+
+    @abstractmethod
+    def apply(self, function: str, *arguments: Any, **options: Any) -> Tensor:
+        """Call the function with this NumPy name. Raise NotImplementedError if there is none.
+
+        The runtime gives the operands of arithmetic, comparisons and `where` one dtype.
+        """
+
+    @abstractmethod
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        """Row `index` of `tensor`. An index out of range may give any row, but must not fail."""
+
+    @abstractmethod
+    def put(self, tensor: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        """A copy of `tensor` with row `index` replaced. An index past the end changes nothing."""
+
+    @abstractmethod
+    def trace(self, function: Callable[[Tensors], Tensors], inputs: Sequence[Spec]) -> Graph:
+        """Call `function` exactly once, on new tensors of these types, and record it."""
+
+    @abstractmethod
+    def cond(
+        self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
+    ) -> Tensors:
+        """Both functions give the same types, and may be called any number of times."""
+
+    @abstractmethod
+    def while_loop(
+        self, body: Callable[[Tensors], Tensors], state: Tensors, bound: int | None
+    ) -> Tensors:
+        """Run `while state[0]: state = body(state)`. `bound` is a known limit on the trips."""
+
+    @abstractmethod
+    def host_call(
+        self,
+        function: Callable[..., Sequence[Any]],
+        active: Tensor,
+        operands: Tensors,
+        results: Sequence[Spec],
+        pure: bool,
+    ) -> Tensors:
+        """Call `function` on NumPy operands where `active`; in program order unless `pure`."""
+
+    @abstractmethod
+    def check(
+        self, code: Tensor, operands: Tensors, reports: Sequence[Any], outputs: Tensors
+    ) -> Tensors:
+        """Fail at run time unless `code` is 0; otherwise give `outputs`.
+
+        `reports[code - 1]` is a `failures.Report`: its `text` is the message without run-time
+        values, and calling it on the NumPy operands gives the whole message.
+        """
+
+    @abstractmethod
+    def tracing_fault(self, error: BaseException) -> bool:
+        """Whether `error` says that a traced value was used where a concrete one is needed."""
+
+    # The rest have defaults.
+
+    def repeat(self, body: Callable[[Tensors], Tensors], state: Tensors, trips: int) -> Tensors:
+        """A `while_loop` that is known to run exactly `trips` times."""
+        return self.while_loop(body, state, trips)
+
+    def prefers_select(self, arms: Sequence[Graph], results: Sequence[Spec]) -> bool:
+        """Whether running both arms and selecting is safe, and faster than `cond`."""
+        return False
+
+    def speculate(self, arm: Graph, test: Tensor, taken_if: bool) -> Tensors:
+        """Run an arm of a select, so that it adds nothing to a gradient where it is not taken."""
+        return arm([])
+
+    def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
+        """A promoted number, ready to combine with `other` as a Python number would."""
+        return scalar
+
+    def numpy(self, function: str, *arguments: Any, **options: Any) -> Tensor:
+        """A user's call of a NumPy function, whose operands may be of any mix of types."""
+        return self.apply(function, *arguments, **options)
+
+    def length(self, tensor: Tensor) -> Any:
+        """The size of the first axis: an int, or a 0-d tensor where it is not known yet."""
+        return len(tensor)
+
+    def as_shown(self, array: Any, spec: Spec) -> Any:
+        """A NumPy array that prints as the framework's eager tensor would."""
+        return array
+
+    def split(self, value: object) -> Parts | None:
+        """The parts of an immutable container of the framework's own."""
+        return None
+
+    def state_of(self, value: object) -> Sequence[Any]:
+        """The mutable objects inside `value` that the framework's own code may write to."""
+        return ()
+
+    def excludes(self, function: Any) -> bool:
+        """Whether the framework's own mark says not to convert `function`."""
+        return False
+
+    def call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Make a call that converted code makes to the framework."""
+        return function(*arguments, **options)
+
+    def adapt_module(self, module: Any, convert: Callable[[Any], Any]) -> Any:
+        """What `convert` gives for one of the framework's modules; None for anything else."""
+        return None
+
+    def adapt(self, callee: Any, convert: Callable[[Any], Any]) -> Any:
+        """A stand-in for one of the framework's callables that converts the user code inside."""
+        return callee
+
+
+_BUILT_IN = {"jax": "stagelift.backends.jax.backend"}
+_backends: list[Backend] = []
+_modules_seen = 0
+
+
+def register_backend(backend: Backend) -> None:
+    """Make `backend` stage converted code whenever its framework is tracing."""
+    _backends[:] = [backend, *(other for other in _backends if other.name != backend.name)]
+
+
+def tracing_backend() -> Backend | None:
+    if len(sys.modules) != _modules_seen:
+        _load_backends()
+    for backend in _backends:
+        if backend.is_tracing():
+            return backend
+    return None
+
+
+def adapt_module(module: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(module) is FunctionType:
+        return None
+    _load_backends()
+    adapted = (backend.adapt_module(module, convert) for backend in _backends)
+    return next((found for found in adapted if found is not None), None)
+
+
+def _load_backends() -> None:
+    """A back end loads only once the user has imported its framework."""
+    global _modules_seen
+    for framework, module in _BUILT_IN.items():
+        if framework in sys.modules and all(known.name != framework for known in _backends):
+            _backends.append(import_module(module).BACKEND)
+    _modules_seen = len(sys.modules)

@@ -1,0 +1,213 @@
+"""Where converted code meets code that is not: stand-ins become plain tensors there."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from stagelift.errors import Location, StagingError
+from stagelift.runtime import (
+    branching,
+    choices,
+    containers,
+    failures,
+    forms,
+    host,
+    layout,
+    numbers,
+    text,
+)
+from stagelift.runtime.backend import Backend
+from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, Journal, Slot
+from stagelift.runtime.session import NoValue, Region, Session, Staged, current, local, refuse
+
+_SEARCH = 2000  # how many objects are searched for tensors before taking some to be there
+
+
+def run(
+    backend: Backend,
+    frame: FrameType,
+    call: Callable[[Session], Any],
+    given: Any,
+    location: Callable[[], Location],
+    native_catcher: Callable[[BaseException], bool],
+    in_loop: Callable[[], bool],
+) -> Any:
+    """Call a converted function for a framework. `given` leads to all that the caller can see."""
+    outer = local.session
+    nested = outer is not None and outer.backend is backend
+    session = local.session = outer if outer and nested else Session(backend, frame)
+    reachable = _reachable(given, backend)
+    session.sees_tensors |= len(reachable) >= _SEARCH or any(map(_is_tensor, reachable))
+    before = Journal(None)
+    if not nested:
+        session.native_catcher, session.in_loop = native_catcher, in_loop
+        for slot in itertools.chain.from_iterable(map(_cells, reachable)):
+            before.watch(slot)
+        for value in filter(_is_users, reachable):
+            before.touch(value)
+    # An exception cannot cross the framework's code as state, so no outer handler can have it.
+    catchers, native = session.catchers, session.native_catcher
+    session.catchers = []
+    session.native_catcher = lambda error: native(error) or any(c(error) for c in catchers)
+    try:
+        with session.enter(Region(session.journal)) as region:
+            result = _finished(session, call, given if not nested else None, location)
+        if type(region.failure) is not int or region.failure:
+            result = _checked(region, result)
+        return result
+    except BaseException as error:
+        if not nested:
+            for slot, old, new in list(before.changes()):
+                if host.holds_staged(getattr(new, "values", new) if slot.key is None else new):
+                    slot.set(old)
+        fault = session.refusal or failures.translate(error)
+        if isinstance(error, RecursionError) and session.has_staged and not session.refusal:
+            fault = StagingError(
+                "recursion that depends on a traced value never ends while tracing",
+                "bound the recursion with a Python depth argument, or write it as a loop.",
+                failures.stack_of(error),
+            )
+        if not nested and any(map(text.is_deferred, fault.args)):
+            fault.args = tuple(
+                text.without_values(a) if type(a) in (str, text.Text) else a for a in fault.args
+            )
+        if fault is error:
+            raise
+        raise fault from fault.__cause__
+    finally:
+        session.catchers, session.native_catcher, local.session = catchers, native, outer
+
+
+def _finished(
+    session: Session, call: Callable[[Session], Any], given: Any, location: Callable[[], Location]
+) -> Any:
+    first_failure = len(session.failures)
+    try:
+        result = call(session)
+        if session.refusal is not None:
+            raise session.refusal
+        if session.has_staged:
+            layout.check_copies()
+            result = Settler(location).settle(result, "the result")
+            if given is not None:
+                settler = Settler(location, strict=False)
+                settler.settle(given, "an argument")
+                for slot in list(session.written):
+                    settler.settle_slot(slot)
+    except NoValue:
+        raised = session.failures[first_failure]
+        raised.error.add_note(f"Raised at {raised.location}; every other path raises too.")
+        raise raised.error from None
+    return result
+
+
+def _reachable(value: Any, backend: Backend) -> list[Any]:
+    found, seen = [value], {id(value)}
+    for item in found:
+        if len(found) < _SEARCH and not backend.is_tensor(item) and not isinstance(item, Staged):
+            for child in itertools.islice(host.inside(item), _SEARCH):
+                if type(child) not in IMMUTABLE and id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)
+    return found
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Staged) or current().backend.is_tensor(value)
+
+
+def _is_users(value: Any) -> bool:
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    plain = kind in (list, dict) or package not in ("builtins", "numpy")
+    return plain and not _is_tensor(value) and not issubclass(kind, type)
+
+
+def _cells(value: Any) -> list[Slot]:
+    cells = value.__closure__ if type(value) is type(_cells) else None
+    return [CellSlot(cell, None, "a variable") for cell in cells or ()]
+
+
+class Settler:
+    """Replaces stand-ins: in place inside mutable objects, and by rebuilding the others."""
+
+    def __init__(self, location: Callable[[], Location], strict: bool = True) -> None:
+        self.location, self.strict, self.seen = location, strict, dict[int, Any]()
+
+    def settle_slot(self, slot: Slot) -> None:
+        old = slot.get()
+        if (new := self.settle(old, slot.label)) is not old:
+            slot.set(new)
+
+    def settle(self, value: Any, label: str) -> Any:
+        kind = type(value)
+        if kind is numbers.Number:
+            return value.tensor
+        if kind is choices.Choice:
+            return self._collapse(value, label)
+        if self.strict and (kind is forms.Segment or text.is_deferred(value)):
+            what = "a list whose length" if kind is forms.Segment else "a string whose text"
+            self._refuse(f"{label} is {what} depends on a traced value, so its shape would too")
+        if kind in IMMUTABLE or id(value) in self.seen or _is_tensor(value) or kind is text.Text:
+            return value
+        self.seen[id(value)] = value
+        if _cells(value):
+            for slot in _cells(value):
+                self.settle_slot(slot)
+        elif containers.is_mutable(value):
+            slots = Journal(None)
+            if _is_users(value):
+                slots.touch(value)
+            for slot in slots.before:
+                self.settle_slot(slot)
+        elif parts := containers.split(value):
+            inside = [self.settle(child, label) for child in parts.children]
+            if any(new is not old for new, old in zip(inside, parts.children, strict=True)):
+                del self.seen[id(value)]
+                return parts.rebuild(inside)
+        return value
+
+    def _refuse(self, cause: str) -> None:
+        remedy = "return arrays of one shape and structure on every path: pad, and return a length."
+        raise refuse(cause, remedy, [self.location()])
+
+    def _collapse(self, choice: "choices.Choice", label: str) -> Any:
+        """A path that has no value to give fails when it is taken."""
+        options, origin = choices.options_of(choice), choice._origin
+        valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
+        if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
+            valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued
+        if len(valued) != 1:
+            if not self.strict:
+                return choice
+            raise refuse(
+                f"{origin.describe(options)}, and a graph's outputs have one type",
+                "give it arrays of one shape and structure on every path.",
+                [origin.location or self.location()],
+            )
+        if not self.strict:
+            return choice
+        others = branching.any_of(test for test, value in options if value is not valued[0][1])
+        error = ValueError(f"{label} has no array to give on the path taken")
+        failures.fail_if(others, error, origin.location)
+        return self.settle(valued[0][1], label)
+
+
+def _checked(region: Region, result: Any) -> Any:
+    """`result`, made to wait for the check that no run-time failure has happened."""
+    backend = current().backend
+
+    def rebuilt(value: Any, replace: Callable[[Any], Any]) -> Any:
+        if backend.is_traced(value):
+            return replace(value)
+        if not isinstance(value, tuple | list | dict) or not (parts := containers.split(value)):
+            return value
+        inside = [rebuilt(child, replace) for child in parts.children]
+        same = all(new is old for new, old in zip(inside, parts.children, strict=True))
+        return value if same else parts.rebuild(inside)
+
+    outputs: list[Any] = []
+    rebuilt(result, lambda tensor: outputs.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    checked: Iterator[Any] = iter(failures.check(region, outputs))
+    return rebuilt(result, lambda _: next(checked))

@@ -1,0 +1,129 @@
+"""Takes Python's containers and objects apart, and puts them together again."""
+
+import copy
+import dataclasses
+from collections import deque
+from enum import Enum
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from stagelift.errors import Location
+from stagelift.runtime import text
+from stagelift.runtime.backend import Parts
+from stagelift.runtime.journal import (
+    IMMUTABLE,
+    UNBOUND,
+    Content,
+    ContentSlot,
+    attributes,
+    members,
+    native_base,
+)
+from stagelift.runtime.session import Staged, current
+
+
+class Raised(Staged):
+    """An exception that is in flight on some path."""
+
+    __slots__ = ("error", "location")
+
+    def __init__(self, error: BaseException, location: Location | None) -> None:
+        self.error, self.location = error, location
+
+
+class Structure(NamedTuple):
+    """The key of `Parts`: a class, with the keys or attribute names of this instance."""
+
+    kind: type
+    names: tuple[Any, ...] | None = None
+    extra: Any = None
+
+
+def is_mutable(value: object) -> bool:
+    """Whether a copy of `value` could be told from it by writing to one of them."""
+    if isinstance(value, tuple | str | slice | Content | Raised | MethodType):
+        return False
+    frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return not frozen
+
+
+def split(value: Any, finish_text: bool = False) -> Parts | None:
+    """One level of `value`, or None if it is not a container that can be rebuilt."""
+    kind = type(value)
+    if text.is_deferred(value):
+        return text.split(value, finish_text)
+    if kind is slice:
+        return Parts(Structure(slice), (value.start, value.stop, value.step), lambda c: slice(*c))
+    if kind in IMMUTABLE or isinstance(value, type | ModuleType | FunctionType | Enum):
+        return None
+    if kind is tuple or kind is list:
+        return Parts(Structure(kind), tuple(value), kind)
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return Parts(Structure(kind, value._fields), value, partial(tuple.__new__, kind))  # type: ignore[attr-defined]
+    if kind is Content:
+        key = Structure(value.kind, value.keys)
+        return Parts(key, value.values, lambda c: Content(value.kind, value.keys, tuple(c)))
+    if kind is Raised:
+        return _split_raised(value)
+    if isinstance(value, Staged):
+        return None
+    if kind is MethodType:
+        key = Structure(kind, None, value.__func__)
+        return Parts(key, [value.__self__], lambda c: MethodType(value.__func__, c[0]))
+    if isinstance(value, dict | list | deque):
+        return _split_collection(value)
+    if native_base(value) in (object, SimpleNamespace) and kind is not object:
+        return current().backend.split(value) or _split_object(value)
+    return current().backend.split(value)
+
+
+def _split_collection(value: Any) -> Parts:
+    content = Content.of(value)
+
+    def rebuild(values: list[Any]) -> Any:
+        result = copy.copy(value)
+        ContentSlot(result, None, "").set(Content(content.kind, content.keys, tuple(values)))
+        return result
+
+    extra = value.maxlen if isinstance(value, deque) else None
+    return Parts(Structure(type(value), content.keys, extra), content.values, rebuild)
+
+
+def _split_object(value: Any) -> Parts:
+    kind, state = type(value), dict(attributes(value) or {})
+    slots = members(value)
+    names = tuple(sorted(state, key=str))
+
+    def rebuild(values: list[Any]) -> Any:
+        result = native_base(value).__new__(kind)
+        if names:
+            by_name = dict(zip(names, values, strict=False))
+            attributes(result).update({name: by_name[name] for name in state})
+        for slot, item in zip(members(result), values[len(names) :], strict=True):
+            if item is not UNBOUND:
+                slot.set(item)
+        return result
+
+    values = [state[name] for name in names] + [slot.get() for slot in slots]
+    return Parts(Structure(kind, names + tuple(s.key.__name__ for s in slots)), values, rebuild)
+
+
+def _split_raised(raised: Raised) -> Parts:
+    error = raised.error
+    state = {k: v for k, v in vars(error).items() if k not in ("__notes__", "_raised_at", "_again")}
+
+    def rebuild(values: list[Any]) -> Raised:
+        arguments, *fields = values
+        if len(arguments) == len(error.args) and all(
+            new is old
+            for new, old in zip([*arguments, *fields], [*error.args, *state.values()], strict=True)
+        ):
+            return raised
+        result = native_base(error).__new__(type(error), *arguments)
+        result.args, result.__cause__ = arguments, error.__cause__
+        vars(result).update(zip(state, fields, strict=True))
+        return Raised(result, raised.location)
+
+    key = Structure(Raised, tuple(state), (type(error), raised.location, len(error.args)))
+    return Parts(key, [error.args, *state.values()], rebuild)

@@ -1,0 +1,225 @@
+"""Exceptions that happen on some paths only.
+
+One that a handler can catch becomes state (`Session.raised`) that guards the code after it.
+Any other becomes an error code, which is checked once, when the converted function returns.
+Until then the graph runs on, with its effects masked and its loops stopped.
+"""
+
+import dis
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from stagelift.errors import Location, StagingError
+from stagelift.runtime import branching, choices, containers, host, regions, text
+from stagelift.runtime.backend import Tensors
+from stagelift.runtime.journal import ABSENT
+from stagelift.runtime.session import (
+    NoValue,
+    Region,
+    callers,
+    current,
+    here,
+    is_framework,
+    is_own,
+    locate,
+    refuse,
+    unfailed,
+)
+
+
+def record(code: Any) -> None:
+    """Fail with `code` unless it is 0, or an earlier failure has happened."""
+    session = current()
+    region = session.regions[-1]
+    if type(region.failure) is not int:
+        code = session.scalar(code) if type(code) is int else code
+        code = session.backend.apply("where", unfailed(region.failure), code, region.failure)
+    elif region.failure:
+        return
+    region.failure = code
+
+
+def fail_if(test: Any, error: BaseException, location: Location | None = None) -> None:
+    """A run-time error that no handler sees."""
+    session = current()
+    if (known := session.known(test)) is False:
+        return
+    raised = containers.Raised(error, location or here())
+    session.failures.append(raised)
+    code = len(session.failures)
+    if host.holds_staged(raised):
+        session.regions[-1].shown[code] = raised
+    if known:
+        return record(code)
+    return record(session.backend.apply("where", test, session.scalar(code), session.scalar(0)))
+
+
+def raise_if(test: Any, error: BaseException) -> None:
+    """`if test: raise error`, for an operation that Python would reject."""
+    if test is True:
+        raise error
+    if test is not False and is_caught(error):
+        location = here()
+        arm = branching.Inert(lambda: throw(containers.Raised(error, location)))
+        branching.branch(test, arm, branching.constant(None))
+    else:
+        fail_if(test, error)
+
+
+def is_caught(error: BaseException) -> bool:
+    session = current()
+    if any(catches(error) for catches in reversed(session.catchers)):
+        return True
+    if session.native_catcher(error):
+        raise refuse(
+            f"a {type(error).__name__} that depends on a traced value would be caught by a `try` "
+            "that began with no traced value in sight",
+            "name the traced value inside the `try` block, or test the condition with an `if`.",
+        )
+    return False
+
+
+def throw(raised: "containers.Raised") -> NoReturn:
+    """End the current path with an exception."""
+    if is_caught(raised.error):
+        regions.write(current().raised, raised)
+    elif isinstance(raised.error, StopIteration):
+        raise refuse(
+            "whether an iterator is at its end depends on a traced value",
+            "write a `while` loop, or index an array with a counter.",
+            [raised.location] if raised.location else None,
+        )
+    else:
+        fail_if(True, raised.error, raised.location)
+    raise NoValue
+
+
+def stack_of(error: BaseException) -> list[Location]:
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    return list(locate(iter([*frames, *callers()])))[:12]
+
+
+def translate(error: BaseException) -> BaseException:
+    """The framework's complaint about a traced value, as a refusal at the user's line."""
+    if not current().backend.tracing_fault(error):
+        return error
+    stack = stack_of(error)
+    complaint = next(iter(str(error).strip().splitlines()), "")
+    cause = f"a traced value reached code that needs its content ({complaint})"
+    remedy = (
+        "use the framework's own operation, keep shapes and slice bounds independent of data, or "
+        "run the code through `stagelift.host_call`. If this line is in a function that was not "
+        "converted (it has no source, is excluded, or was called by native code or an operator), "
+        "give it a source file and decorate it with `stagelift.convert`."
+    )
+    refusal = StagingError(cause, remedy, stack)
+    refusal.__cause__ = error
+    return refusal
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether an exception comes from tracing, or is a bug that no input could avoid."""
+    if not isinstance(error, Exception | SystemExit):
+        return True
+    if isinstance(error, StagingError | RecursionError) or current().backend.tracing_fault(error):
+        return True
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    frame = last.tb_frame
+    if is_framework(frame):
+        return True
+    if dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
+        return False
+    if isinstance(error, NameError):
+        return not isinstance(error, UnboundLocalError)
+    if isinstance(error, TypeError | AttributeError):
+        return "NoneType" not in str(error)
+    return is_own(frame) and not isinstance(error, LookupError | ArithmeticError | StopIteration)
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Inside a staged region, an exception happens when the graph takes that path."""
+    try:
+        yield
+    except NoValue:
+        raise
+    except BaseException as error:
+        session = current()
+        if is_fault(error):
+            fault = translate(error)
+            session.refusal = session.refusal or fault
+            if fault is error:
+                raise
+            raise fault from error
+        if location := vars(error).pop("_raised_at", None):
+            vars(error)["_again"] = True
+        location = location or next(iter(stack_of(error)), None)
+        error.__traceback__ = None
+        throw(containers.Raised(error, location))
+
+
+def in_flight() -> list[tuple[Any, "containers.Raised"]]:
+    """Each exception that a handler has yet to catch, with the test of its path."""
+    raised = current().raised.get()
+    options = choices.options_of(raised) if type(raised) is choices.Choice else [(True, raised)]
+    return [(test, option) for test, option in options if option is not None]
+
+
+def unless_raised(action: Callable[[], Any]) -> Any:
+    """Run the rest of a statement only on the paths where its start has not raised."""
+    session = current()
+    if session.raised.get() is None:
+        return action()
+
+    def go_on() -> Any:
+        regions.write(session.raised, None)
+        return action()
+
+    test = branching.any_of(test for test, _ in in_flight())
+    result = branching.branch(test, branching.constant(ABSENT), go_on)
+    if result is ABSENT:
+        raise NoValue
+    return result
+
+
+@dataclass
+class Report:
+    """The message of one run-time failure."""
+
+    text: str
+    finish: Callable[[list[Any]], "containers.Raised"] | None
+    operands: slice
+
+    def __call__(self, *operands: Any) -> str:
+        return _message(self.finish(list(operands[self.operands]))) if self.finish else self.text
+
+
+def _message(raised: "containers.Raised") -> str:
+    error, location = raised.error, raised.location
+    said = text.without_values(str(error))
+    heading = f"{type(error).__name__}: {said}" if said else type(error).__name__
+    return f"{heading} (raised at {location}, line {location.line})" if location else heading
+
+
+def check(region: Region, outputs: Tensors) -> Tensors:
+    """Make the graph fail where `region` has failed."""
+    session = current()
+    if type(region.failure) is int and not region.failure:
+        return outputs
+    reports, operands = [], list[Any]()
+    for code, raised in enumerate(session.failures, 1):
+        tensors, finish = host.to_host(region.shown[code]) if code in region.shown else ([], None)
+        span = slice(len(operands), len(operands) + len(tensors))
+        reports.append(Report(_message(raised), finish, span))
+        operands += tensors
+    code = session.scalar(region.failure) if type(region.failure) is int else region.failure
+    if (active := session.active()) is not True:
+        code = session.backend.apply("where", active, code, session.scalar(0))
+    return session.backend.check(code, operands, reports, outputs)

@@ -1,0 +1,387 @@
+"""The form of a value: which parts are fixed Python, and which a graph must carry.
+
+`describe` gives the form of one value, and `Joiner.join` the form that covers two.
+`layout.py` turns a value into a form's tensors and back.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stagelift.runtime import choices, containers, numbers
+from stagelift.runtime.backend import Parts, Spec, Tensor
+from stagelift.runtime.journal import ABSENT, IMMUTABLE, UNBOUND, Content, Journal
+from stagelift.runtime.session import Staged, current, refuse
+
+MAX_OPTIONS = 256
+
+
+@dataclass(eq=False)
+class Same:
+    """One Python object on every path. It holds no tensor made inside the region."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Scalar:
+    value: Any  # in every form, the value that was described; ABSENT in a joined form
+    kind: type
+    bounds: tuple[float, float]
+    mixed: bool
+
+
+@dataclass(eq=False)
+class Array:
+    value: Any
+    spec: Spec
+    blurred: bool = False  # a Python number on some path
+
+
+@dataclass(eq=False)
+class Node:
+    value: Any
+    parts: Parts
+    children: list["Form"]
+    # Mutable objects from before the region, of which the merged value will be a copy.
+    originals: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False)
+class Options:
+    value: Any
+    forms: list["Form"]
+    tests: list[Any]
+
+
+@dataclass(eq=False)
+class Run:
+    """The last child of a list's node: any number of elements, up to `capacity`."""
+
+    value: Any
+    element: "Form"
+    capacity: int
+    growth: int = 0  # by how much one trip of the loop can lengthen it
+
+
+Form = Same | Scalar | Array | Node | Options | Run
+NOTHING = Same(ABSENT)
+
+
+class Segment(Staged):
+    """Stands in a list for a traced number of elements, stacked leaf by leaf in `buffers`."""
+
+    __slots__ = ("buffers", "capacity", "element", "length")
+
+    def __init__(self, element: Form, buffers: list[Tensor], length: Any, capacity: int) -> None:
+        self.element, self.buffers, self.length, self.capacity = element, buffers, length, capacity
+
+    def used_whole(self, *_: object) -> NoReturn:
+        raise refuse(
+            "a list whose length depends on a traced value is used where the shape of the result "
+            "would depend on data",
+            "use `len`, indexing, `sum` or a loop over it, or fill an array of a fixed size.",
+        )
+
+    __bool__ = __iter__ = __eq__ = __lt__ = __add__ = __radd__ = __mul__ = __rmul__ = used_whole
+    __array__ = __jax_array__ = __getitem__ = used_whole
+
+
+class Mismatch(Exception):
+    def __init__(self, first: Form, second: Form, remedy: str = "") -> None:
+        self.first, self.second, self.remedy, self.path = first, second, remedy, ""
+
+
+def describe(value: Any, journal: Journal, depth: int = 0) -> Form:
+    """The form of a value at the end of the region that `journal` belongs to."""
+    if type(value) in IMMUTABLE and type(value) not in (str, slice):
+        return Same(value)
+    if id(value) in journal.held or depth > 50:
+        return Same(value)
+    form = expand(Same(value))
+    if isinstance(form, Node):
+        if containers.is_mutable(value) and id(value) not in journal.born:
+            return Same(value)
+        inside = [describe(child, journal, depth + 1) for child in form.parts.children]
+        if not containers.is_mutable(value) and all(type(child) is Same for child in inside):
+            return Same(value)
+        return Node(value, form.parts, inside)
+    if isinstance(form, Options):
+        return replace(form, forms=[describe(f.value, journal, depth + 1) for f in form.forms])
+    return form
+
+
+def expand(form: Form) -> Form:
+    """Open one level of a value that was being treated as a whole."""
+    if type(form) is not Same:
+        return form
+    value, backend = form.value, current().backend
+    if type(value) in numbers.KINDS or type(value) is numbers.Number:
+        mixed = type(value) is numbers.Number and value.mixed
+        return Scalar(value, numbers.kind_of(value) or int, numbers.bounds_of(value), mixed)
+    if backend.is_tensor(value) or _is_numeric_array(value):
+        return Array(value, backend.spec(value), id(value) in current().blurred)
+    if type(value) is choices.Choice:
+        tests, values = zip(*choices.options_of(value), strict=True)
+        return Options(value, [Same(option) for option in values], list(tests))
+    if type(value) is Segment:
+        return Run(value, value.element, value.capacity)
+    if parts := containers.split(value):
+        originals = (value,) if containers.is_mutable(value) else ()
+        return Node(value, parts, [Same(child) for child in parts.children], originals)
+    return form
+
+
+def _is_numeric_array(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcV"
+
+
+def tensors_in(form: Form) -> Iterator[Tensor]:
+    """The tensors of a described value that may have been made inside its region."""
+    if isinstance(form, Scalar):
+        yield form.value.tensor
+    elif isinstance(form, Array):
+        if current().backend.is_tensor(form.value):
+            yield form.value
+    elif isinstance(form, Run):
+        yield from [*form.value.buffers, form.value.length]
+    elif isinstance(form, Node):
+        for child in form.children:
+            yield from tensors_in(child)
+    elif isinstance(form, Options):
+        yield from form.tests
+        for option in form.forms:
+            yield from tensors_in(option)
+
+
+def interchangeable(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    kind = type(first)
+    if kind is not type(second):
+        return False
+    if kind is FunctionType:  # A `def` that ran again, over the same variables.
+        return first.__code__ is second.__code__ and _captures(first) == _captures(second)
+    if kind is float:
+        return repr(first) == repr(second)
+    return kind in (int, str, bytes, complex, range) and bool(first == second)
+
+
+def _captures(function: FunctionType) -> list[int]:
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*map(id, function.__closure__ or ()), *map(id, defaults)]
+
+
+def is_list(form: Form) -> bool:
+    return isinstance(form, Node) and form.parts.key == containers.Structure(list)
+
+
+def split_tail(form: Node, fixed: int) -> tuple[list[Form], int]:
+    """The forms of a list's elements after the first `fixed`, and how many there can be."""
+    tail = [expand(c) if type(c.value) is Segment else c for c in form.children[fixed:]]
+    elements = [child.element if isinstance(child, Run) else child for child in tail]
+    return elements, sum(child.capacity if isinstance(child, Run) else 1 for child in tail)
+
+
+def fixed_length(form: Node) -> int:
+    runs = (i for i, c in enumerate(form.children) if type(c) is Run or type(c.value) is Segment)
+    return next(runs, len(form.children))
+
+
+@dataclass
+class Joiner:
+    """Joins forms. The result is `first` itself whenever that already covers `second`."""
+
+    written: set[int]  # ids of the older objects that the region wrote to
+    loose: bool = False  # let arrays of different shapes be options
+    in_loop: bool = False
+    trips: int | None = None
+
+    def join(self, first: Form, second: Form) -> Form:
+        if second is NOTHING or (type(second) is Same and second.value is ABSENT):
+            return first
+        if type(first) is Same and first.value is ABSENT:
+            return second
+        if type(first) is Same and interchangeable(first.value, second.value):
+            return first
+        if type(second) is Same and second.value is first.value and not self.in_loop:
+            return second
+        if joined := self._merge(first, second):
+            return joined
+        return self._options(first, second)
+
+    def open(self, form: Form, other: Form) -> Form:
+        """Two older objects stay themselves; one that meets a new object may be copied."""
+        opened = expand(form)
+        if opened is not form and isinstance(opened, Node) and opened.originals:
+            if type(other) is Same or id(form.value) in self.written:
+                return form
+        return opened
+
+    def _merge(self, first: Form, second: Form) -> Form | None:
+        """The form that covers both without a choice between them."""
+        if type(first) is Same and type(second) is Same:
+            if interchangeable(first.value, second.value):
+                return first
+        a, b = self.open(first, second), self.open(second, first)
+        if isinstance(a, Scalar) and isinstance(b, Scalar):
+            return self._scalars(a, b, first)
+        if isinstance(a, Scalar | Array) and isinstance(b, Scalar | Array):
+            return self._arrays(a, b, first)
+        if isinstance(a, Node) and isinstance(b, Node):
+            if is_list(a) and is_list(b):
+                return self._lists(a, b, first)
+            if a.parts.key == b.parts.key and len(a.children) == len(b.children):
+                return self._node(a, b, first, self._children(a, b, len(a.children)))
+        data = all(isinstance(form, Scalar | Array) or _is_collection(form) for form in (a, b))
+        if data and not self.loose:
+            raise Mismatch(a, b)
+        if type(a.value) is Content or type(b.value) is Content:
+            raise Mismatch(a, b)
+        return None
+
+    def _scalars(self, a: Scalar, b: Scalar, first: Form) -> Form:
+        kind = numbers.wider(a.kind, b.kind)
+        mixed = a.mixed or b.mixed or a.kind is not b.kind
+        bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
+        if self.in_loop:  # Only the sign is kept, so that the bounds settle.
+            bounds = (0 if bounds[0] >= 0 and kind is not float else -np.inf), np.inf
+        if a is first and (kind, mixed, bounds) == (a.kind, a.mixed, a.bounds):
+            return first
+        return Scalar(ABSENT, kind, bounds, mixed)
+
+    def _arrays(self, a: Scalar | Array, b: Scalar | Array, first: Form) -> Form | None:
+        session = current()
+        specs = [f.spec if isinstance(f, Array) else session.scalar_spec(f.kind) for f in (a, b)]
+        spec = session.backend.common_spec(*specs)
+        promoted = isinstance(a, Scalar) or isinstance(b, Scalar)
+        if spec is None:
+            if promoted or self.loose:
+                return None
+            raise Mismatch(a, b)
+        for form in (a, b):
+            if isinstance(form, Scalar) and not _holds(spec, form):
+                spec = session.backend.common_spec(
+                    spec, session.scalar_spec(form.kind)._replace(weak=False)
+                )
+                assert spec is not None
+        blurred = promoted or any(isinstance(f, Array) and f.blurred for f in (a, b))
+        if a is first and isinstance(a, Array) and a.spec == spec:
+            a.blurred = blurred
+            return first
+        return Array(ABSENT, spec, blurred)
+
+    def _children(self, a: Node, b: Node, count: int) -> list[Form]:
+        joined = []
+        for i in range(count):
+            try:
+                joined.append(self.join(a.children[i], b.children[i]))
+            except Mismatch as mismatch:
+                names = getattr(a.parts.key, "names", None)
+                keyed = not names or issubclass(a.parts.key.kind, dict)  # type: ignore[attr-defined]
+                name = names[i] if names else i
+                mismatch.path = (f"[{name!r}]" if keyed else f".{name}") + mismatch.path
+                raise
+        return joined
+
+    def _node(self, a: Node, b: Node, first: Form, children: list[Form]) -> Form:
+        new = tuple(o for o in b.originals if all(o is not known for known in a.originals))
+        unchanged = len(children) == len(a.children) and all(
+            child is old for child, old in zip(children, a.children, strict=True)
+        )
+        if unchanged and not new and (a is first or not containers.is_mutable(a.value)):
+            return first
+        return Node(ABSENT, a.parts, children, a.originals + new)
+
+    def _lists(self, a: Node, b: Node, first: Form) -> Form:
+        fixed = min(fixed_length(a), fixed_length(b))
+        children = self._children(a, b, fixed)
+        (mine, capacity), (theirs, wanted) = split_tail(a, fixed), split_tail(b, fixed)
+        if mine or theirs:
+            element: Form = NOTHING
+            for form in mine + theirs:
+                element = self.join(element, form)
+            old = a.children[-1] if len(mine) == 1 else None
+            growth = old.growth if isinstance(old, Run) else 0
+            if not self.in_loop:
+                capacity = max(capacity, wanted)
+            elif wanted - capacity > growth:
+                if self.trips is None:
+                    raise Mismatch(a, b, _UNBOUNDED_LIST)
+                capacity, growth = (
+                    capacity + (wanted - capacity - growth) * self.trips,
+                    wanted - capacity,
+                )
+            if isinstance(old, Run) and (element, capacity) == (old.element, old.capacity):
+                children.append(old)
+            else:
+                children.append(Run(ABSENT, element, capacity, growth))
+        return self._node(a, b, first, children)
+
+    def _options(self, first: Form, second: Form) -> Form:
+        known = alternatives(first)
+        forms = list(known)
+        for option in alternatives(second):
+            for i, form in enumerate(forms):
+                if merged := self._merge(form, option):
+                    forms[i] = merged
+                    break
+            else:
+                forms.append(option)
+        if isinstance(first, Options) and forms == known:
+            return first
+        if len(forms) > MAX_OPTIONS:
+            raise Mismatch(first, second)
+        return Options(ABSENT, forms, []) if len(forms) > 1 else forms[0]
+
+
+_UNBOUNDED_LIST = (
+    "bound the loop with `stagelift.loop_options(max_iterations=...)` as its first statement, "
+    "or keep a running total in place of the list."
+)
+
+
+def _holds(spec: Spec, number: Scalar) -> bool:
+    if numbers.dtype_kind(spec.dtype) is not int or number.kind is not int:
+        return True
+    info = np.iinfo(spec.dtype)
+    wide = info.max >= numbers.int_limit()
+    return wide or bool(info.min <= number.bounds[0] and number.bounds[1] <= info.max)
+
+
+def _is_collection(form: Form) -> bool:
+    kind = getattr(form.parts.key, "kind", object) if isinstance(form, Node) else object
+    return issubclass(kind, tuple | list | dict)
+
+
+def alternatives(form: Form) -> list[Form]:
+    if type(form.value) is choices.Choice:
+        form = expand(form)
+    return form.forms if isinstance(form, Options) else [form]
+
+
+def show(form: Form) -> str:
+    """A form in words, for an error message."""
+    form = expand(form)
+    if isinstance(form, Scalar):
+        constant = type(form.value) in numbers.KINDS
+        return f"the number {form.value}" if constant else f"a Python {form.kind.__name__}"
+    if isinstance(form, Array):
+        return f"an array {form.spec} of shape {form.spec.shape}"
+    if isinstance(form, Options):
+        return " or ".join(map(show, form.forms))
+    if isinstance(form, Run):
+        return "a traced number of elements"
+    if isinstance(form, Node):
+        key = form.parts.key
+        name = getattr(key, "kind", type(form.value)).__name__
+        if name == "dict":
+            return f"a dict with keys {list(key.names)}"  # type: ignore[attr-defined]
+        if fixed_length(form) < len(form.children):
+            return f"a {name} of traced length"
+        return f"a {name} of {len(form.children)}" if _is_collection(form) else f"a {name}"
+    plain = type(form.value) in IMMUTABLE or form.value is UNBOUND
+    return repr(form.value)[:60] if plain else f"a {type(form.value).__name__}"

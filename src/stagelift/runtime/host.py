@@ -1,0 +1,159 @@
+"""Carries values from a graph back to Python while it runs."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from stagelift.runtime import choices, containers, forms, layout, numbers, sequences, text
+from stagelift.runtime.backend import Spec, Tensors
+from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
+from stagelift.runtime.session import Staged, current, local, refuse
+
+Finish = Callable[[Iterator[Any]], Any]
+
+
+def inside(value: Any) -> Iterable[Any]:
+    """What code that is given `value` can reach in one step."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return value  # type: ignore[no-any-return]
+    if kind is FunctionType:
+        return [CellSlot(cell, None, "").get() for cell in value.__closure__ or ()]
+    if kind is MethodType:
+        return value.__self__, value.__func__
+    if kind is partial:
+        return value.func, value.args, value.keywords
+    if kind is containers.Raised:
+        return value.error.args, vars(value.error)
+    if kind in (enumerate, zip, map, filter):
+        return value.__reduce__()[1]  # type: ignore[no-any-return]
+    if issubclass(kind, (type, type(np), np.ndarray)):
+        return ()
+    held = dict.values(value) if issubclass(kind, dict) else ()
+    items = value if issubclass(kind, (tuple, list, deque)) else held
+    fields = (slot.get() for slot in members(value))
+    return itertools.chain(items, (attributes(value) or {}).values(), fields)
+
+
+def holds_staged(value: Any, budget: int = 100_000) -> bool:
+    """Whether a traced value is among the first `budget` that `value` leads to."""
+    if local.session is None:
+        return False
+    is_traced, pending, seen = local.session.backend.is_traced, [value], set[int]()
+    for item in pending:
+        kind = type(item)
+        if kind in IMMUTABLE:
+            if kind is str and text.is_deferred(item):
+                return True
+        elif kind is containers.Raised or not (issubclass(kind, Staged) or is_traced(item)):
+            if kind is text.Text or (kind is sequences.Cursor and _is_traced_cursor(item)):
+                return True
+            if id(item) not in seen and len(pending) < budget:
+                seen.add(id(item))
+                pending += itertools.islice(inside(item), max(4, (budget - len(pending)) // 2))
+        else:
+            return True
+    return False
+
+
+def _is_traced_cursor(cursor: "sequences.Cursor") -> bool:
+    return cursor.has_rows or isinstance(cursor.length, Staged)
+
+
+def to_host(value: Any, shown: bool = True) -> tuple[Tensors, Callable[[list[Any]], Any]]:
+    """The tensors in `value`, and a function that rebuilds it from their run-time contents."""
+    tensors: Tensors = []
+    finish = _plan(value, tensors, shown)
+    return tensors, lambda arrays: finish(iter(arrays))
+
+
+def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
+    backend, kind = current().backend, type(value)
+    if kind is numbers.Number:
+        tensors.append(value.tensor)
+        # The shortest text of a narrow float is the likeliest to be what Python held.
+        python = (lambda array: float(str(array))) if value.kind is float else value.kind
+        return lambda arrays: python(next(arrays))
+    if backend.is_traced(value):
+        tensors.append(value)
+        spec = backend.spec(value)
+        return (lambda arrays: backend.as_shown(next(arrays), spec)) if shown else next
+    if kind is choices.Choice:
+        options = choices.options_of(value)
+        tensors += [test for test, _ in options]
+        return partial(_chosen, [_plan(option, tensors, shown) for _, option in options])
+    if sequences.has_segment(value):
+        size, stacked = sequences.length(value), layout.stack(value)
+        items = [sequences.over([stacked]).item(i) for i in range(stacked.capacity)]  # type: ignore[union-attr]
+        both = _plan((size, items), tensors, shown)
+        return lambda arrays: (pair := both(arrays))[1][: pair[0]]
+    # Plain lists and dicts are rebuilt too, since they may change before the graph runs.
+    copied = kind in (list, dict, tuple, set) or holds_staged(value)
+    if not copied or (parts := containers.split(value, finish_text=True)) is None:
+        fixed = value.copy() if isinstance(value, np.ndarray | set) else value
+        return lambda arrays: fixed
+    plans = [_plan(child, tensors, shown) for child in parts.children]
+    return lambda arrays: parts.rebuild([plan(arrays) for plan in plans])
+
+
+def _chosen(plans: list[Finish], arrays: Iterator[Any]) -> Any:
+    tests = [bool(next(arrays)) for _ in plans]
+    return [plan(arrays) for plan in plans][tests.index(True)]
+
+
+def call(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    like: Any = None,
+    shown: bool = False,
+    pure: bool = False,
+) -> Any:
+    """Call `function` when the graph runs, on the path taken. `like` shows the result's type."""
+    session = current()
+    if session.rolling:
+        raise refuse("this loop has an effect", "unroll it.")
+    session.has_effects |= not pure
+    session.sees_tensors = session.has_staged = True
+    tensors, finish = to_host((arguments, options), shown)
+    form = _result_form(like)
+    specs = [Spec(spec.shape, spec.dtype) for spec in layout.specs(form)]
+
+    def run(*arrays: Any) -> list[Any]:
+        given, named = finish(list(arrays))
+        return list(_flatten(function(*given, **named), form))
+
+    results = session.backend.host_call(run, session.active(), tensors, specs, pure)
+    return layout.build(form, iter(results), layout.Origin("the result", None))
+
+
+def _result_form(like: Any) -> "forms.Form":
+    if like is None:
+        return forms.Same(None)
+    if isinstance(like, type) and like in numbers.KINDS:
+        like = like()
+    if (kind := numbers.kind_of(like)) is not None:
+        return forms.Scalar(None, kind, (-np.inf, np.inf), False)
+    if hasattr(like, "shape") and hasattr(like, "dtype"):
+        return forms.Array(None, current().backend.spec(like)._replace(weak=False))
+    if not isinstance(like, tuple | list | dict) or (parts := containers.split(like)) is None:
+        raise refuse(
+            f"a host call's result is a {type(like).__name__}, which a graph cannot hold",
+            "return numbers, arrays, or tuples, lists and dicts of them.",
+        )
+    return forms.Node(None, parts, [_result_form(child) for child in parts.children])
+
+
+def _flatten(result: Any, form: "forms.Form") -> Iterator[Any]:
+    if isinstance(form, forms.Node):
+        key: Any = form.parts.key
+        items = [result[name] for name in key.names] if issubclass(key.kind, dict) else result
+        for item, child in zip(items, form.children, strict=True):
+            yield from _flatten(item, child)
+    elif not isinstance(form, forms.Same):
+        yield result

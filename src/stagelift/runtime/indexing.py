@@ -1,0 +1,234 @@
+"""Reads and writes at an index that is traced."""
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stagelift.runtime import (
+    branching,
+    choices,
+    containers,
+    failures,
+    forms,
+    layout,
+    numbers,
+    sequences,
+)
+from stagelift.runtime.backend import Tensor
+from stagelift.runtime.journal import ABSENT
+from stagelift.runtime.session import NoValue, current, either, here, is_staged, negate, refuse
+
+
+def as_index(value: Any) -> Any:
+    """`operator.index(value)`."""
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, as_index)
+    if not is_staged(value):
+        return operator.index(value)
+    number = value if type(value) is numbers.Number else numbers.scalar_of(value)
+    if number.kind is float:
+        raise TypeError("a traced float cannot be interpreted as an integer")
+    return +number
+
+
+def row(tensor: Tensor, index: Any) -> Tensor:
+    if type(index) is int:
+        return tensor[index]
+    return current().backend.take(tensor, numbers.tensor_of(index, int))
+
+
+def _position(index: Any, size: Any, name: str) -> Any:
+    """A checked index, counted from the start."""
+    index = as_index(index)
+    outside = either(branching.truth(index >= size), branching.truth(index < -size))
+    failures.raise_if(outside, IndexError(f"{name} index out of range"))
+    if numbers.bounds_of(index)[0] >= 0:
+        return index
+    return branching.select(branching.truth(index < 0), index + size, index)
+
+
+def _choice(options: list[tuple[Any, Any]]) -> Any:
+    options = [option for option in options if option[0] is not False]
+    if not options:
+        raise NoValue
+    if len(options) == 1:
+        return options[0][1]
+    return choices.Choice(options, layout.Origin("the item", here()))
+
+
+def reader(items: Sequence[Any]) -> Callable[[Any], Any]:
+    """Gives the item at an index that is in range."""
+    items = list(items)
+    whole = sequences.has_segment(items)
+
+    def read(index: Any) -> Any:
+        if type(index) is int and not whole:
+            return items[index]
+        try:
+            stacked = layout.stack(items) if whole or all(map(is_data, items)) else None
+        except forms.Mismatch:
+            stacked = None
+        if stacked is None:
+            if whole:
+                next(item for item in items if type(item) is forms.Segment).used_whole()
+            return _choice([(branching.truth(index == i), item) for i, item in enumerate(items)])
+        at = numbers.tensor_of(index, int)
+        rows = (current().backend.take(buffer, at) for buffer in stacked.buffers)
+        return layout.build(stacked.element, rows, layout.Origin("an item", here()))
+
+    return read
+
+
+def is_data(item: Any) -> bool:
+    form = forms.expand(forms.Same(item))
+    if isinstance(form, forms.Node):
+        return not containers.is_mutable(item) and all(map(is_data, form.parts.children))
+    return isinstance(form, forms.Scalar | forms.Array)
+
+
+def _traced_part(key: Any) -> bool:
+    if type(key) is slice:
+        return any(map(is_staged, (key.start, key.stop, key.step)))
+    return any(map(_traced_part, key)) if type(key) is tuple else is_staged(key)
+
+
+def _for_framework(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_for_framework, key))
+    if type(key) is slice and _traced_part(key):
+        raise refuse(
+            "a slice has a bound that depends on a traced value, and so its shape would too",
+            "index with `start + arange(size)` for a fixed size, or use a mask.",
+        )
+    return key.operand() if type(key) is numbers.Number else key
+
+
+def _checked_for_numpy(array: Any, key: Any) -> Any:
+    """NumPy rejects an index that the frameworks would clamp."""
+    parts = key if type(key) is tuple else (key,)
+    axes = sum(part is not None and part is not ... for part in parts)
+    axis, backend = 0, current().backend
+    for part in parts:
+        if type(part) is numbers.Number or (is_staged(part) and not backend.spec(part).shape):
+            _position(part, array.shape[axis], "array")
+        elif is_staged(part) and backend.spec(part).dtype != "bool":
+            outside = (part >= array.shape[axis]) | (part < -array.shape[axis])
+            failures.raise_if(backend.apply("any", outside), IndexError("array index out of range"))
+        axis += array.ndim - axes if part is ... else part is not None
+    return backend.convert(array, backend.spec(array))
+
+
+def _key_tests(mapping: Any, key: Any) -> list[tuple[Any, Any]]:
+    def equal(ours: Any, theirs: Any) -> Any:
+        if type(ours) is not tuple:
+            return branching.truth(ours == theirs)
+        if type(theirs) is not tuple or len(ours) != len(theirs):
+            return False
+        return negate(branching.any_of(negate(test) for test in map(equal, ours, theirs)))
+
+    return [(equal(key, known), known) for known in mapping]
+
+
+def lookup(mapping: Any, key: Any, missing: Callable[[], Any]) -> Any:
+    """`mapping[key]`, or `missing()`."""
+    tests = _key_tests(mapping, key)
+
+    def found() -> Any:
+        index = functools.reduce(
+            lambda rest, i: branching.select(tests[i][0], i, rest), range(len(tests)), ABSENT
+        )
+        return reader([mapping[known] for _, known in tests])(index)
+
+    return branching.branch(branching.any_of(test for test, _ in tests), found, missing)
+
+
+def _raise_missing(key: Any) -> Any:
+    if hasattr(key, "__missing__"):
+        raise refuse("a traced key may add an entry to a dict", "give the dict all of its keys.")
+    raise KeyError(key)
+
+
+def getitem(container: Any, key: Any) -> Any:
+    if type(key) is choices.Choice:
+        return choices.dispatch(key, lambda option: getitem(container, option))
+    if type(container) is choices.Choice:
+        return choices.dispatch(container, lambda option: getitem(option, key))
+    if type(container) is sequences.Range:
+        return container.item(_position(key, container.length, "range object"))
+    if sequences.has_segment(container):
+        return _from_growing(container, key)
+    if not _traced_part(key):
+        return container[key]
+    if isinstance(container, dict):
+        if hasattr(container, "__missing__"):
+            return lookup(container, key, lambda: _raise_missing(container))
+        return lookup(container, key, lambda: _raise_missing(key))
+    if isinstance(container, list | tuple | deque | range | str) and type(key) is not slice:
+        return reader(container)(_position(key, len(container), type(container).__name__))
+    if isinstance(container, np.ndarray):
+        container = _checked_for_numpy(container, key)
+    return container[_for_framework(key)]
+
+
+def _from_growing(items: list[Any], key: Any) -> Any:
+    if type(key) is slice:
+        if key == slice(None):
+            return items[:]
+        next(item for item in items if type(item) is forms.Segment).used_whole()
+    if type(key) is int and -len(items) <= key < len(items):
+        if not sequences.has_segment(items[: key + 1] if key >= 0 else items[key:]):
+            return items[key]
+    return reader(items)(_position(key, sequences.length(items), "list"))
+
+
+def setitem(container: Any, key: Any, value: Any) -> None:
+    if type(key) is choices.Choice:
+        return choices.dispatch(key, lambda option: setitem(container, option, value))  # type: ignore[no-any-return]
+    if type(container) is choices.Choice:
+        return choices.dispatch(container, lambda option: setitem(option, key, value))  # type: ignore[no-any-return]
+    branching.touch(container)
+    if sequences.has_segment(container):
+        _set_in_growing(container, key, value)
+    elif (
+        _traced_part(key) and isinstance(container, list | deque | dict) and type(key) is not slice
+    ):
+        if isinstance(container, dict):
+            tests = _key_tests(container, key)
+            absent = negate(branching.any_of(test for test, _ in tests))
+            failures.fail_if(absent, KeyError("a traced key cannot add an entry to a dict"))
+        else:
+            index = _position(key, len(container), "list assignment")
+            tests = [(branching.truth(index == i), i) for i in range(len(container))]
+        for test, known in tests:
+            container[known] = branching.select(test, value, container[known])
+    elif current().backend.is_tensor(container):
+        number = type(value) is numbers.Number
+        container[_for_framework(key)] = value.operand(container) if number else value
+    else:
+        container[key] = value
+    return None
+
+
+def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
+    index = _position(key, sequences.length(items), "list assignment")
+    stacked, backend = layout.stack([*items, value]), current().backend
+    last = (numbers.Number(stacked.length, int) - 1).tensor  # type: ignore[operator]
+    at = numbers.tensor_of(index, int)
+    buffers = [backend.put(b, at, backend.take(b, last))[:-1] for b in stacked.buffers]
+    items[:] = [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)]
+
+
+def pop(items: list[Any]) -> Any:
+    """`items.pop()`, where the length is traced."""
+    branching.touch(items)
+    if type(items[-1]) is not forms.Segment:
+        return items.pop()
+    size = sequences.length(items)
+    failures.raise_if(branching.truth(size == 0), IndexError("pop from empty list"))
+    stacked, last = layout.stack(items), size - 1
+    items[:] = [forms.Segment(stacked.element, stacked.buffers, last.tensor, stacked.capacity)]
+    return reader([stacked])(last)

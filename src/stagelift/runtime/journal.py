@@ -1,0 +1,306 @@
+"""Records what a staged region writes, so that it can be undone and merged."""
+
+import operator
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CellType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+
+
+class Marker:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+UNBOUND = Marker("no value")  # a name or attribute that Python would fail to read
+ABSENT = Marker("nothing")  # a value that no later code reads on this path
+
+IMMUTABLE = frozenset(
+    {int, float, bool, complex, str, bytes, type(None), type(...), range, slice, Marker}
+)
+
+
+class Slot:
+    """A place that holds one value."""
+
+    __slots__ = ("holder", "key", "label")
+
+    def __init__(self, holder: Any, key: Any, label: str) -> None:
+        self.holder, self.key, self.label = holder, key, label
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and self.holder is other.holder and self.key == other.key
+
+    def get(self) -> Any:
+        raise NotImplementedError
+
+    def set(self, value: Any) -> None:
+        raise NotImplementedError
+
+
+class CellSlot(Slot):
+    __slots__ = ()
+
+    def get(self) -> Any:
+        try:
+            return self.holder.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        if value is UNBOUND:
+            del self.holder.cell_contents
+        else:
+            self.holder.cell_contents = value
+
+
+class Variable(CellSlot):
+    """State of the runtime's own, merged like the user's."""
+
+    __slots__ = ()
+
+    def __init__(self, label: str, value: Any) -> None:
+        super().__init__(CellType(value), None, label)
+
+
+class EntrySlot(Slot):
+    """A global, or an attribute kept in a `__dict__`."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        return self.holder.get(self.key, UNBOUND)
+
+    def set(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = value
+
+
+class MemberSlot(Slot):
+    """An attribute named in `__slots__`; the key is its descriptor."""
+
+    __slots__ = ()
+
+    def get(self) -> Any:
+        try:
+            return self.key.__get__(self.holder)
+        except AttributeError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        if value is not UNBOUND:
+            self.key.__set__(self.holder, value)
+        elif self.get() is not UNBOUND:
+            self.key.__delete__(self.holder)
+
+
+class ClassSlot(Slot):
+    __slots__ = ()
+
+    def get(self) -> Any:
+        return vars(self.holder).get(self.key, UNBOUND)
+
+    def set(self, value: Any) -> None:
+        if value is not UNBOUND:
+            type.__setattr__(self.holder, self.key, value)
+        elif self.key in vars(self.holder):
+            type.__delattr__(self.holder, self.key)
+
+
+@dataclass(eq=False, slots=True)
+class Content:
+    """What a list, deque or dict holds at one moment."""
+
+    kind: type
+    keys: tuple[Any, ...] | None
+    values: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, holder: Any) -> "Content":
+        if isinstance(holder, dict):
+            base = native_base(holder)
+            return cls(dict, tuple(base.keys(holder)), tuple(base.values(holder)))
+        kind = list if isinstance(holder, list) else deque
+        return cls(kind, None, tuple(kind.__iter__(holder)))  # type: ignore[attr-defined]
+
+    def same(self, other: "Content") -> bool:
+        return (
+            len(self.values) == len(other.values)
+            and all(map(operator.is_, self.values, other.values))
+            and all(map(operator.is_, self.keys or (), other.keys or ()))
+        )
+
+
+def native_base(holder: Any) -> Any:
+    """The built-in class of a container, whose methods no subclass has overridden."""
+    return next(c for c in type(holder).__mro__ if not c.__flags__ & _HEAP_TYPE or c in _NATIVE)
+
+
+_HEAP_TYPE = 1 << 9
+_NATIVE = (deque,)
+
+
+class ContentSlot(Slot):
+    __slots__ = ()
+
+    def get(self) -> Content:
+        return Content.of(self.holder)
+
+    def set(self, value: Content) -> None:
+        base = native_base(self.holder)
+        base.clear(self.holder)
+        if value.keys is None:
+            base.extend(self.holder, value.values)
+        else:
+            for key, item in zip(value.keys, value.values, strict=True):
+                base.__setitem__(self.holder, key, item)
+
+
+def attributes(value: object) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+
+
+def members(value: object) -> list[MemberSlot]:
+    return [
+        MemberSlot(value, member, f"attribute `{name}` of a {type(value).__name__}")
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if type(member) is MemberDescriptorType
+    ]
+
+
+def children(value: Any) -> list[Any]:
+    """The objects that `value` holds directly."""
+    if type(value) in IMMUTABLE or isinstance(value, type | ModuleType):
+        return []
+    found = list((attributes(value) or {}).values()) + [slot.get() for slot in members(value)]
+    if isinstance(value, dict):
+        found += dict.values(value)
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        found += value
+    return found
+
+
+def _unshared(value: Any, expected: int = 0) -> list[Any]:
+    """The children of `value` that nothing else refers to."""
+    return [child for child in children(value) if sys.getrefcount(child) <= _ALONE + expected]
+
+
+_ALONE = next(sys.getrefcount(child) for child in children([[]]))
+
+
+def same_value(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) is Content and first.same(second))
+
+
+class Journal:
+    def __init__(self, outer: "Journal | None") -> None:
+        self.outer = outer
+        self.before: dict[Slot, Any] = {}
+        self.born: dict[int, object] = {}  # made in this region, so with no past to restore
+        self.held: Counter[int] = Counter()  # the references that `before` has added, by id
+        self.owned: set[int] = set()  # objects that only a watched slot referred to
+        self.touched: dict[int, object] = {}
+        self._namespaces: list[tuple[Any, type[Slot], set[str], str]] = []
+        self._opaque: list[tuple[Any, Any]] = []
+
+    def watch(self, slot: Slot) -> None:
+        """Call before writing to `slot`."""
+        if slot in self.before or id(slot.holder) in self.born:
+            return
+        if type(slot) is ContentSlot:
+            self._note_owned(slot.holder)
+        elif isinstance(slot, CellSlot | EntrySlot):
+            self._note_owned([slot.get()], 1)
+        old = self.before[slot] = slot.get()
+        self.held.update(map(id, old.values if type(old) is Content else (old,)))
+
+    def _note_owned(self, holder: Any, extra: int = 0, depth: int = 3) -> None:
+        for child in children(holder):
+            if isinstance(child, list | dict) or attributes(child) is not None:
+                ours, journal = extra, self.outer
+                while journal is not None:
+                    ours, journal = ours + journal.held[id(child)], journal.outer
+                if sys.getrefcount(child) <= _ALONE + ours:
+                    self.owned.add(id(child))
+                    if depth and isinstance(child, list | dict):
+                        self._note_owned(child, 0, depth - 1)
+
+    def touch(self, value: Any) -> None:
+        """Call before anything may change `value` itself."""
+        if type(value) in IMMUTABLE or id(value) in self.touched or id(value) in self.born:
+            return
+        self.touched[id(value)] = value
+        name = type(value).__name__
+        if isinstance(value, list | dict | deque):
+            self.watch(ContentSlot(value, None, f"the content of a {name}"))
+        elif isinstance(value, np.ndarray | set | bytearray):
+            self._opaque.append((value, value.copy()))
+        if isinstance(value, type):
+            self._watch_names(value, ClassSlot, f"class {value.__name__}")
+        elif type(namespace := attributes(value)) is dict:
+            self._watch_names(namespace, EntrySlot, f"a {name}")
+        for slot in members(value):
+            self.watch(slot)
+
+    def _watch_names(self, holder: Any, kind: type[Slot], owner: str) -> None:
+        names = set(vars(holder) if kind is ClassSlot else holder)
+        self._namespaces.append((holder, kind, names, owner))
+        for name in vars(holder) if kind is ClassSlot else holder:
+            self.watch(kind(holder, name, f"attribute `{name}` of {owner}"))
+
+    def adopt(self, value: Any) -> None:
+        """Note that `value`, and all that only it refers to, was made in this region."""
+        if type(value) not in IMMUTABLE and id(value) not in self.born:
+            inside = _unshared(value)
+            self.born[id(value)] = value
+            if (namespace := attributes(value)) is not None:
+                self.born[id(namespace)] = namespace
+            for child in inside:
+                self.adopt(child)
+
+    def changes(self) -> Iterator[tuple[Slot, Any, Any]]:
+        """The (slot, old value, new value) of each write so far."""
+        for holder, kind, names, owner in self._namespaces:
+            for name in vars(holder) if kind is ClassSlot else holder:
+                if name not in names:
+                    slot = kind(holder, name, f"attribute `{name}` of {owner}")
+                    self.before.setdefault(slot, UNBOUND)
+        for slot, old in self.before.items():
+            if not same_value(old, new := slot.get()):
+                yield slot, old, new
+
+    def changed_opaque(self) -> Any:
+        """A set, array or bytearray that was written, which no graph can carry."""
+        for value, old in self._opaque:
+            if value.tobytes() != old.tobytes() if isinstance(old, np.ndarray) else value != old:
+                return value
+        return None
+
+    def undo(self) -> None:
+        for slot, old, _ in list(self.changes()):
+            slot.set(old)
+        for value, old in self._opaque:
+            if isinstance(value, set):
+                value.intersection_update(old)
+                value.update(old)
+            elif isinstance(value, bytearray):
+                value[:] = old
+            elif value.flags.writeable:
+                value[...] = old

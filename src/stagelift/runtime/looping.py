@@ -1,0 +1,237 @@
+"""Staged loops: finds the state that a loop carries, and puts the loop in the graph."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stagelift.runtime import branching, choices, forms, layout, numbers, regions
+from stagelift.runtime.backend import Tensors
+from stagelift.runtime.journal import ABSENT, UNBOUND, Slot
+from stagelift.runtime.regions import FAILURE, RESULT, Need, Outcome, Variables
+from stagelift.runtime.session import NoValue, Region, both, current, here, refuse, unfailed
+
+MAX_PASSES = 24
+
+
+class LoopVariables(Variables):
+    counters: Sequence[Slot] = ()  # numbers that every trip surely changes
+
+    def need_at_start(self, slot: Slot) -> Need:
+        return Need.LIVE
+
+
+class _Peel(Exception):
+    """The first trip changes the structure of the state, and so runs before the loop."""
+
+
+@dataclass
+class Loop:
+    """`while go: go = step()`, with `go` a test."""
+
+    step: Callable[[], Any]
+    variables: LoopVariables
+    site: Hashable
+    bound: int | None = None  # a limit on the trips
+    exact: bool = False  # it makes `bound` trips unless something stops it
+    may_stop: bool = False  # set by `step`, when an exit is traced
+    may_promote: Callable[[Any], bool] = lambda key: True
+
+    def run(self, go: Any, may_peel: bool = True) -> None:
+        if go is False:
+            return
+        try:
+            carried, outcome = self._settle(may_peel)
+        except _Peel:
+            if self.bound is not None:
+                self.bound -= 1
+            branching.branch(
+                go,
+                lambda: self.run(self.step(), may_peel=False),
+                branching.constant(None),
+                self.variables,
+                after_loop=True,
+            )
+        else:
+            self._emit(go, carried, outcome)
+
+    def _joiner(self, outcome: Outcome) -> forms.Joiner:
+        return forms.Joiner(outcome.written(), in_loop=True, trips=self.bound)
+
+    def _first_guess(self) -> dict[Slot, forms.Form]:
+        """A right guess saves a trace, and so keeps nested loops from doubling per level."""
+        session, guess = current(), dict[Slot, forms.Form]()
+        known = session.loop_guesses.get(self.site, {})
+        joiner = forms.Joiner(set(), in_loop=True)
+        for slot in self.variables.slots:
+            form = forms.expand(forms.Same(slot.get()))
+            if self.variables.need_at_start(slot) is Need.DEAD:
+                continue
+            if isinstance(form, forms.Array) and session.backend.is_tensor(form.value):
+                guess[slot] = forms.Array(ABSENT, form.spec, form.blurred)
+            elif isinstance(form, forms.Scalar) and (
+                slot in self.variables.counters
+                or slot.label in known
+                or type(form.value) is numbers.Number
+            ):
+                guess[slot] = joiner.join(forms.Same(form.value), _abstract(form))
+            earlier = known.get(slot.label)
+            if (
+                slot in guess
+                and earlier
+                and layout.specs(earlier)[0].shape == layout.specs(form)[0].shape
+            ):
+                if isinstance(form, forms.Scalar) and form.kind is not bool:
+                    guess[slot] = joiner.join(guess[slot], earlier)
+        return guess
+
+    def _settle(self, may_peel: bool) -> tuple[dict[Slot, forms.Form], Outcome]:
+        """Trace the body until the state that it is given covers the state that it leaves."""
+        carried = self._first_guess()
+        for _ in range(MAX_PASSES):
+            outcome = self._trace(carried)
+            joiner, changed = self._joiner(outcome), None
+            for slot in [key for key in carried | outcome.forms if isinstance(key, Slot)]:
+                need = self._need_at_start(slot)
+                if need is Need.DEAD:
+                    continue
+                before = carried.get(slot) or forms.Same(slot.get())
+                after = outcome.form(slot, forms.Same(slot.get()))
+                if type(before.value) is choices.Unusable:
+                    continue
+                try:
+                    joined = joiner.join(before, after)
+                except forms.Mismatch as mismatch:
+                    if may_peel and not mismatch.remedy:
+                        raise _Peel from None
+                    cause, remedy = regions.mismatch_error(
+                        slot, mismatch, "before a trip of this loop", "after it"
+                    )
+                    if need is not Need.CAPTURED:
+                        raise refuse(cause, remedy) from None
+                    joined = forms.Same(choices.Unusable(f"in the loop at {here()}, {cause}"))
+                if joined is not before:
+                    if may_peel and _replaced(before, after, joined):
+                        raise _Peel
+                    self._check_promotion(slot, before, joined)
+                    carried[slot], changed = joined, slot
+            if changed is None:
+                current().loop_guesses[self.site] = {
+                    slot.label: form
+                    for slot, form in carried.items()
+                    if isinstance(form, forms.Scalar | forms.Array)
+                }
+                return carried, outcome
+        assert changed is not None
+        raise refuse(
+            f"{changed.label} is a new Python value after every trip of this staged loop",
+            "carry only numbers, arrays and containers of them, or a few fixed values.",
+        )
+
+    def _need_at_start(self, slot: Slot) -> Need:
+        if slot is current().raised:
+            return Need.DEAD
+        return self.variables.need_at_start(slot) if slot in self.variables.slots else Need.LIVE
+
+    def _check_promotion(self, key: Any, before: forms.Form, joined: forms.Form) -> None:
+        if not self.may_promote(key) and _promotes(before, joined):
+            raise refuse(f"{regions.label(key)} is Python state of this loop", "unroll it.")
+
+    def _trace(self, carried: dict[Slot, forms.Form]) -> Outcome:
+        session = current()
+        region = Region(session.new_journal(), is_loop=True)
+        origin = here()
+
+        def body(inputs: Tensors) -> Any:
+            region.test, tensors = inputs[0], iter(inputs[1:])
+            for slot, form in carried.items():
+                aliased = {id(o) for o in getattr(form, "originals", ())}
+                if region.journal is not None:
+                    region.journal.watch(slot)
+                    aliased -= region.journal.owned
+                slot.set(layout.build(form, tensors, layout.Origin(slot.label, origin), aliased))
+            session.raised.set(None)
+            return numbers.from_test(both(self.step(), unfailed(region.failure)))
+
+        specs = [spec for form in carried.values() for spec in layout.specs(form)]
+        return Outcome(body, region, self.variables, [session.scalar_spec(bool), *specs])
+
+    def _emit(self, go: Any, carried: dict[Slot, forms.Form], outcome: Outcome) -> None:
+        session = current()
+        backend, joiner = session.backend, forms.Joiner(outcome.written(), loose=True)
+        go_form = forms.Scalar(ABSENT, bool, (0, 1), False)
+        result = outcome.forms[RESULT]
+        # key -> (its form in the graph, before the loop, after a trip)
+        state: dict[Any, tuple[forms.Form, forms.Form, forms.Form]] = {}
+        for slot, form in carried.items():
+            before = forms.Same(slot.get())
+            state[slot] = form, before, outcome.form(slot, before)
+        for key, after in outcome.forms.items():
+            if key is RESULT or key in state:
+                continue
+            # A trip never reads these, so their first value matters only if no trip is made.
+            before = regions.form_before(key)
+            if isinstance(key, Slot) and self._need_at_start(key) is not Need.DEAD:
+                continue
+            dead = key in self.variables.slots and self.variables.need(key) is Need.DEAD
+            if key is not FAILURE and (go is True or dead):
+                before = forms.NOTHING
+            state[key] = joiner.join(before, after), before, after
+            self._check_promotion(key, forms.Same(None), state[key][0])
+        specs = layout.specs(go_form) + [s for f, _, _ in state.values() for s in layout.specs(f)]
+        read = 1 + sum(len(layout.specs(form)) for form in carried.values())
+        first = [leaf for f, before, _ in state.values() for leaf in layout.leaves(before, f)]
+        later = [leaf for f, _, after in state.values() for leaf in layout.leaves(after, f)]
+        later.insert(0, False if result.value is ABSENT else numbers.test_of(result.value))
+
+        def body(tensors: Tensors) -> Tensors:
+            assert outcome.graph is not None
+            resolve = outcome.resolver(outcome.graph(list(tensors[:read])))
+            return [layout.realize(*pair, resolve) for pair in zip(later, specs, strict=True)]
+
+        start = list(map(layout.realize, [both(go, session.active()), *first], specs))
+        stops = self.may_stop or FAILURE in state or session.raised in state
+        if self.exact and self.bound is not None and go is True and not stops:
+            finished = backend.repeat(lambda t: [t[0], *body(t)[1:]], start, self.bound)
+        else:
+            finished = backend.while_loop(body, start, self.bound)
+        tensors: Iterator[Any] = map(backend.convert, finished[1:], specs[1:])
+        pairs = [(form, [before, after]) for form, before, after in state.values()]
+        shared, location = layout.shared_objects(pairs, outcome.journal), here()
+        values = {
+            key: layout.build(
+                form, tensors, layout.Origin(regions.label(key), location, True), shared
+            )
+            for key, (form, _, _) in state.items()
+        }
+        regions.commit(values)
+        if result.value is ABSENT and go is True:
+            raise NoValue
+
+
+def _abstract(form: forms.Scalar) -> forms.Scalar:
+    return forms.Scalar(ABSENT, form.kind, form.bounds, form.mixed)
+
+
+def _replaced(before: forms.Form, after: forms.Form, joined: forms.Form) -> bool:
+    """Whether a trip surely leaves another kind of value, as when `best = None` is first set."""
+    if isinstance(joined, forms.Node) and len(joined.children) == len(
+        getattr(after, "children", ())
+    ):
+        opened = forms.expand(before)
+        assert isinstance(after, forms.Node)
+        return any(map(_replaced, getattr(opened, "children", ()), after.children, joined.children))
+    if not isinstance(joined, forms.Options) or len(forms.alternatives(before)) > 1:
+        return False
+    data = isinstance(after, forms.Array | forms.Scalar | forms.Node)
+    return data and before.value is not UNBOUND
+
+
+def _promotes(before: forms.Form, joined: forms.Form) -> bool:
+    """Whether carrying `joined` makes traced what is Python in `before`."""
+    if joined is before or type(joined) is forms.Same or isinstance(joined, forms.Array):
+        return False
+    opened = forms.expand(before)
+    if isinstance(joined, forms.Node):
+        olds = getattr(opened, "children", [forms.Same(None)] * len(joined.children))
+        return len(olds) != len(joined.children) or any(map(_promotes, olds, joined.children))
+    return type(before) is forms.Same and type(before.value) is not numbers.Number

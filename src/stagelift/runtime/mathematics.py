@@ -1,0 +1,141 @@
+"""`math` and NumPy functions on traced values, by their NumPy names, for every back end."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stagelift.runtime import branching, failures, numbers
+from stagelift.runtime.numbers import Number
+from stagelift.runtime.session import both, current, either, is_staged, negate, refuse
+
+_RENAMED = {f"a{name}": f"arc{name}" for name in "sin cos tan sinh cosh tanh tan2".split()}  # noqa: SIM905
+_RENAMED |= {"fabs": "abs", "pow": "power"}
+_ALIKE = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh copysign fmod
+erf erfc gamma lgamma nextafter"""
+FLOAT_FUNCTIONS = {name: name for name in _ALIKE.split()} | _RENAMED
+_TOTAL = {"cbrt", "tanh", "atan", "atan2", "asinh", "fabs", "copysign", "erf", "erfc", "nextafter"}
+_CAN_OVERFLOW = {"exp", "exp2", "expm1", "sinh", "cosh", "pow", "gamma", "lgamma"}
+
+
+def as_number(value: Any) -> Any:
+    """What a function that takes a Python number makes of `value`."""
+    return numbers.scalar_of(value) if current().backend.is_traced(value) else value
+
+
+def as_float(value: Any) -> Any:
+    value = as_number(value)
+    if type(value) is not Number:
+        return float(value)
+    return Number(numbers.tensor_of(value, float), float, value.bounds)
+
+
+def unmapped(name: str) -> Exception:
+    return refuse(
+        f"`{name}` is given a traced value, and has no counterpart in {current().backend.name}",
+        "use the framework's own function, or call it through `stagelift.host_call`.",
+    )
+
+
+def _float_function(name: str, function: str, *values: Any) -> Number:
+    apply = current().backend.apply
+    tensors = [numbers.tensor_of(as_float(value), float) for value in values]
+    try:
+        result = apply(function, *tensors)
+    except NotImplementedError:
+        raise unmapped(f"math.{name}") from None
+    if name not in _TOTAL:
+        # Python raises where the result is NaN or infinite and the arguments were not.
+        defined = negate(branching.any_of(apply("isnan", tensor) for tensor in tensors))
+        finite = functools.reduce(both, (apply("isfinite", tensor) for tensor in tensors))
+        undefined, pole = (
+            both(defined, apply("isnan", result)),
+            both(finite, apply("isinf", result)),
+        )
+        if name in _CAN_OVERFLOW:
+            failures.fail_if(
+                pole, OverflowError(f"math range error in {current().scalar_spec(float)}")
+            )
+            pole = False
+        if name not in ("exp", "exp2", "expm1", "sinh", "cosh"):
+            failures.raise_if(either(undefined, pole), ValueError("math domain error"))
+    return Number(
+        result, float, (0, math.inf) if name in ("sqrt", "exp", "fabs") else (-math.inf, math.inf)
+    )
+
+
+def _rounding(mode: str) -> Callable[[Any], Number]:
+    return lambda value: numbers.to_int(as_number(value), mode)
+
+
+def _predicate(name: str) -> Callable[[Any], Number]:
+    return lambda value: Number(current().backend.apply(name, as_float(value).tensor), bool)
+
+
+def _log(value: Any, base: Any = None) -> Any:
+    logs = [
+        _float_function("log", "log", x) if is_staged(x) else math.log(x)
+        for x in ((value,) if base is None else (value, base))
+    ]
+    return logs[0] if base is None else logs[0] / logs[1]  # type: ignore[operator]
+
+
+def _hypot(*values: Any) -> Any:
+    tensors = [numbers.tensor_of(as_float(value), float) for value in (0.0, *values)]
+    result = functools.reduce(functools.partial(current().backend.apply, "hypot"), tensors)
+    return Number(result, float, (0, math.inf))
+
+
+def _modf(value: Any) -> tuple[Any, Any]:
+    whole = Number(current().backend.apply("trunc", as_float(value).tensor), float)
+    return as_float(value) - whole, whole
+
+
+def _frexp(value: Any) -> tuple[Number, Number]:
+    try:
+        fraction, exponent = current().backend.apply("frexp", as_float(value).tensor)
+    except NotImplementedError:
+        raise unmapped("math.frexp") from None
+    return numbers.scalar_of(fraction), numbers.scalar_of(exponent)
+
+
+MATH: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(math, name): functools.partial(_float_function, name, function)
+        for name, function in FLOAT_FUNCTIONS.items()
+    },
+    **{getattr(math, name): _rounding(name) for name in ("floor", "ceil", "trunc")},
+    **{getattr(math, name): _predicate(name) for name in ("isnan", "isinf", "isfinite")},
+    math.log: _log,
+    math.hypot: _hypot,
+    math.dist: lambda p, q: _hypot(*(a - b for a, b in zip(p, q, strict=True))),
+    math.modf: _modf,
+    math.frexp: _frexp,
+    math.ldexp: lambda value, exponent: as_float(value) * 2.0 ** as_number(exponent),
+    math.degrees: lambda value: as_float(value) * (180 / math.pi),
+    math.radians: lambda value: as_float(value) * (math.pi / 180),
+}
+
+# These write into an argument or reach outside the program, whatever a framework calls so.
+_NOT_FUNCTIONS = frozenset({"put", "place", "copyto", "fill_diagonal", "put_along_axis", "save"})
+
+
+def numpy_call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """A NumPy function on traced values. Raises NotImplementedError if it has no counterpart."""
+    backend, name = current().backend, getattr(function, "__name__", "")
+    if isinstance(function, type) and issubclass(function, np.generic):
+        (value,) = arguments
+        return backend.convert(
+            value, backend.spec(value)._replace(dtype=backend.spec(function(0)).dtype, weak=False)
+        )
+    if getattr(np.linalg, name, None) is function and getattr(np, name, None) is not function:
+        name = f"linalg.{name}"
+    elif getattr(np.fft, name, None) is function:
+        name = f"fft.{name}"
+    elif getattr(np, name, None) is not function or name in _NOT_FUNCTIONS or "out" in options:
+        raise NotImplementedError
+    if isinstance(dtype := options.get("dtype"), type | np.dtype | str):
+        options = options | {"dtype": backend.spec(np.zeros((), dtype)).dtype}
+    return backend.numpy(name, *arguments, **options)

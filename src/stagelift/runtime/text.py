@@ -1,0 +1,84 @@
+"""Strings that show traced values, and so are finished only when the graph runs."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from stagelift.runtime.backend import Parts
+from stagelift.runtime.session import current, refuse
+
+# A placeholder is made of Unicode non-characters, and so survives `+`, `join` and f-strings.
+_OPEN = "\ufdd0"
+_PLACEHOLDER = re.compile(f"{_OPEN}(\\d+)\ufdd1")
+
+
+class Text(str):
+    """A string with placeholders. It can be joined, printed and raised, but not inspected."""
+
+    __slots__ = ()
+
+    def _inspected(self, *_: object, **__: object) -> NoReturn:
+        raise refuse(
+            "a string that shows a traced value is inspected, but its text is not known yet",
+            "print, log or raise it as it is, or build it inside `stagelift.host_call`.",
+        )
+
+    __eq__ = __ne__ = __lt__ = __gt__ = __hash__ = __len__ = _inspected  # type: ignore[assignment]
+    __iter__ = __getitem__ = __contains__ = __float__ = __int__ = _inspected
+    split = find = index = count = startswith = endswith = encode = partition = _inspected
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return self
+
+    def __add__(self, other: str) -> str:
+        return Text(str.__add__(self, other))
+
+    def __radd__(self, other: str) -> str:
+        return Text(str.__add__(other, self))
+
+    def __format__(self, spec: str) -> str:
+        return defer(format, self, spec) if spec else self
+
+
+def _deferred_method(name: str) -> Callable[..., str]:
+    method = getattr(str, name)
+    return lambda self, *arguments: defer(method, self, *arguments)
+
+
+for _name in ("ljust", "rjust", "center", "zfill", "upper", "lower", "strip", "replace"):
+    setattr(Text, _name, _deferred_method(_name))
+
+
+def defer(function: Callable[..., str], *arguments: Any) -> Text:
+    """A stand-in for the string `function(*arguments)`."""
+    texts = current().texts
+    texts.append((function, arguments))
+    return Text(f"{_OPEN}{len(texts) - 1}\ufdd1")
+
+
+def is_deferred(value: object) -> bool:
+    return isinstance(value, str) and str.__contains__(value, _OPEN)
+
+
+def split(value: str, finish: bool) -> Parts:
+    """The values that a string shows. With `finish`, rebuilding formats them."""
+    pieces = _PLACEHOLDER.split(str.__str__(value))
+    literals, entries = pieces[::2], [current().texts[int(i)] for i in pieces[1::2]]
+    functions = [function for function, _ in entries]
+
+    def rebuild(shown: list[Any]) -> str:
+        texts = [
+            function(*arguments) if finish else defer(function, *arguments)
+            for function, arguments in zip(functions, shown, strict=True)
+        ]
+        joined = "".join(part for pair in zip(literals, [*texts, ""], strict=True) for part in pair)
+        return joined if finish else Text(joined)
+
+    return Parts((Text, *literals, *functions), [arguments for _, arguments in entries], rebuild)
+
+
+def without_values(value: str) -> str:
+    return _PLACEHOLDER.sub("<traced value>", str.__str__(value))

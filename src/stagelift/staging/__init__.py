@@ -1,0 +1,1 @@
+"""Converts functions, and decides what a converted function's calls go to."""

@@ -1,0 +1,378 @@
+"""What a call in converted code goes to."""
+
+import dis
+import functools
+import inspect
+import logging
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from stagelift.errors import SourceError
+from stagelift.runtime import (
+    branching,
+    choices,
+    containers,
+    effects,
+    failures,
+    forms,
+    host,
+    mathematics,
+    numbers,
+    sequences,
+)
+from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
+from stagelift.runtime.session import Staged, current, is_staged, local
+from stagelift.staging import api, hooks, overrides, policy, protocols
+from stagelift.staging.native import NativeForm
+from stagelift.staging.plan import conversion_of
+from stagelift.staging.policy import Owner
+
+_CONTAINERS = frozenset({list, dict, set, tuple, str})
+_MAY_TAKE_TRACED = frozenset({"format", "join", "get", "sort", "extend"})
+_NEARBY = 300  # how many objects around a library call's arguments are searched
+
+
+def code_for(function: FunctionType, interpreted: bool) -> CodeType:
+    conversion = conversion_of(function)
+    interpreted &= not conversion.plan.suspends
+    if interpreted not in conversion.codes:
+        form = NativeForm(conversion.plan)
+        remember(function, interpreted, form, form.function(interpreted))
+    return conversion.codes[interpreted]
+
+
+def remember(function: FunctionType, interpreted: bool, form: NativeForm, tree: Any) -> None:
+    conversion, plan = conversion_of(function), form.plan
+    if interpreted not in conversion.codes:
+        code = plan.compile(tree, plan.free, lambda name: hooks.find(name, form.sites))
+        coroutine = plan.flags & inspect.CO_ITERABLE_COROUTINE
+        conversion.codes[interpreted] = code.replace(
+            co_name=function.__code__.co_name,
+            co_flags=code.co_flags | coroutine,
+            co_consts=(*code.co_consts, plan),  # so that a frame leads to its plan
+        )
+
+
+def with_code(function: FunctionType, code: CodeType, closure: Any) -> FunctionType:
+    result = FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, closure
+    )
+    result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return result
+
+
+def converted(function: Any) -> FunctionType:
+    """Raises SourceError if `function` has no source."""
+    session = current()
+    if session.sees_tensors and not session.interpret_all:
+        session.interpret_all = hooks.uses_overloading(function)
+    inside = session.journal is not None or bool(session.catchers) or session.interpret_all
+    return with_code(function, code_for(function, inside), function.__closure__)
+
+
+def is_framework(function: FunctionType) -> bool:
+    return policy.owner_of_function(function) in (Owner.FRAMEWORK, Owner.OURS, Owner.NUMPY)
+
+
+def callee(function: Any, unused: bool = False) -> Any:
+    """What to call in place of `function`. The user's frame makes the call."""
+    session, kind = local.session, type(function)
+    if session is None:
+        return function
+    if session.journal is None and not session.interpret_all and not session.catchers:
+        if kind is FunctionType:
+            known = session.callees.get(id(function))
+            if (
+                known
+                and known[0] is function.__code__
+                and known[1].__defaults__ is function.__defaults__
+            ):
+                return known[1]
+        elif kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
+            if not session.sees_tensors or function.__name__ not in _MAY_TAKE_TRACED:
+                return function
+    elif session.raised.get() is not None:
+        return lambda *a, **k: failures.unless_raised(lambda: callee(function, unused)(*a, **k))
+    if kind is BuiltinFunctionType or kind is type:
+        if stand_in := overrides.OVERRIDES.get(function):
+            return stand_in
+    return _resolve(function, unused)
+
+
+def callee_for_effect(function: Any) -> Any:
+    return callee(function, True)
+
+
+def lazily(function: Any) -> Any:
+    """For native code that calls `function`, and keeps its results as they are."""
+    return lambda *arguments, **options: callee(function)(*arguments, **options)
+
+
+def _resolve(function: Any, unused: bool) -> Any:
+    kind = type(function)
+    if kind is FunctionType:
+        return _function(function, unused)
+    if kind is MethodType:
+        if type(function.__func__) is FunctionType and id(function.__func__) in current().callees:
+            return MethodType(callee(function.__func__), function.__self__)
+        return _by_receiver(function) or _method(function, unused)
+    if kind is partial:
+        return partial(callee(function.func, unused), *function.args, **function.keywords)
+    if kind is choices.Choice:
+        return lambda *a, **k: choices.dispatch(function, lambda f: callee(f, unused)(*a, **k))
+    if issubclass(kind, type):
+        return _constructor(function)
+    if type(protocols.class_attribute(kind, "__call__")) is FunctionType:
+        return _method(protocols.special(function, "__call__"), unused)
+    if function is warnings.warn:
+        return effects.warn if current().sees_tensors else function
+    if not callable(function):
+        return function
+    special = kind is BuiltinFunctionType and _by_receiver(function)
+    return special or _as_is(function, policy.owner_of_native(function), unused)
+
+
+def _by_receiver(method: Any) -> Any:
+    session, receiver, name = current(), method.__self__, getattr(method, "__name__", "")
+    kind = type(receiver)
+    if issubclass(kind, effects.GENERATORS):
+        return partial(effects.draw, method)
+    if session.sees_tensors and issubclass(kind, logging.Logger) and name in effects.LEVELS:
+        return partial(effects.log, receiver, name)
+    if name in ("item", "tolist") and session.backend.is_traced(receiver):
+        return lambda *index: _python_values(receiver[index] if index else receiver, name)
+    return None
+
+
+def _python_values(tensor: Any, method: str) -> Any:
+    if method == "tolist" and current().backend.spec(tensor).shape:
+        return [_python_values(row, method) for row in protocols.iterable(tensor)]
+    return numbers.scalar_of(tensor)
+
+
+def _method(method: MethodType, unused: bool) -> Any:
+    function = method.__func__
+    if type(function) is FunctionType and function.__code__ is not api.WRAPPER_CODE:
+        owner = policy.owner_of_function(function)
+        if owner not in (Owner.USER, Owner.LIBRARY):
+            return _as_is(method, owner, unused)
+    return MethodType(callee(function, unused), method.__self__)
+
+
+def _function(function: FunctionType, unused: bool) -> Any:
+    session = current()
+    if function.__code__ is api.WRAPPER_CODE:
+        return api.inner_callee(function)
+    owner = policy.owner_of_function(function)
+    if owner is Owner.USER:
+        return _converted_if_possible(function, keep=True)
+    if owner is not Owner.LIBRARY:
+        return _as_is(function, owner, unused)
+    if not session.sees_tensors:
+        return rewrapped(function)
+    if function.__module__ == "logging" and function.__qualname__ in effects.LEVELS:
+        return partial(effects.log, logging.root, function.__name__)
+    return partial(_call_library, function)
+
+
+def _converted_if_possible(function: FunctionType, keep: bool = False) -> Any:
+    session = current()
+    try:
+        result = converted(function)
+    except SourceError:
+        return _as_is(function, Owner.EXCLUDED, False)
+    if keep and session.journal is None and not session.catchers and not session.interpret_all:
+        key, known = id(function), session.callees
+        known[key] = (
+            function.__code__,
+            result,
+            weakref.ref(function, lambda _: known.pop(key, None)),
+        )
+    return result
+
+
+def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
+    given = (*arguments, *options.values())
+    reached = host.holds_staged((*given, function), _NEARBY)
+    if not reached and current().journal is not None:
+        reached = not policy.is_standard(function) or any(map(_is_users_function, given))
+    if reached and function.__module__ not in ("copy", "dataclasses"):
+        return _converted_if_possible(function)(*arguments, **options)
+    return _call_as_is(rewrapped(function), Owner.EXCLUDED, False, *arguments, **options)
+
+
+def _constructor(cls: type) -> Any:
+    session = current()
+    if issubclass(cls, effects.GENERATORS):
+        return lambda *a, **k: effects.note_seeded(cls(*a, **k))
+    steps = [protocols.class_attribute(cls, name) for name in ("__new__", "__init__")]
+    steps[0] = getattr(steps[0], "__func__", steps[0])
+    owners = {policy.owner_of_function(step) for step in steps if type(step) is FunctionType}
+    if session.sees_tensors and not session.interpret_all:
+        session.interpret_all = hooks.overloads(cls)
+    wanted = Owner.USER in owners or (Owner.LIBRARY in owners and session.sees_tensors)
+    if not wanted or protocols.class_attribute(type(cls), "__call__") is not vars(type)["__call__"]:
+        return _as_is(cls, policy.owner_of_native(cls), False)
+    return partial(_construct, cls)
+
+
+def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
+    if cls.__new__ is object.__new__:
+        instance = protocols.made(object.__new__(cls))
+    else:
+        instance = protocols.made(callee(cls.__new__)(cls, *arguments, **options))
+    if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
+        result = callee(protocols.special(instance, "__init__"))(*arguments, **options)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return instance
+
+
+def _as_is(function: Any, owner: Owner, unused: bool) -> Any:
+    session = current()
+    session.sees_tensors |= owner is Owner.FRAMEWORK
+    if owner is Owner.OURS or (not session.sees_tensors and owner is not Owner.NUMPY):
+        return function
+    return partial(_call_as_is, function, owner, unused)
+
+
+def _call_as_is(
+    function: Any, owner: Owner, unused: bool, /, *arguments: Any, **options: Any
+) -> Any:
+    session, receiver = current(), getattr(function, "__self__", None)
+    given = (*arguments, *options.values())
+    if owner is Owner.WORLD:
+        return effects.untraceable(function, arguments, options, unused)
+    if owner is not Owner.EXCLUDED and (choice := _choice_in(given)) is not None:
+
+        def with_option(option: Any) -> Any:
+            chosen, named = _mapped((arguments, options), lambda v: option if v is choice else v)
+            return _call_as_is(function, owner, unused, *chosen, **named)
+
+        return choices.dispatch(choice, with_option)
+    if type(function) is BuiltinFunctionType and isinstance(receiver, list | dict | str):
+        result = overrides.container_method(function, *arguments, **options)
+        if result is not NotImplemented:
+            return result
+    if session.journal is not None:
+        _prepare_for_writes(function, (receiver, *given), owner)
+    if owner is Owner.FRAMEWORK:
+        arguments, options = _mapped((arguments, options), _for_framework)
+        return session.backend.call(adapted(function), arguments, options)
+    if owner is Owner.NUMPY and host.holds_staged(given, _NEARBY):
+        try:
+            return mathematics.numpy_call(function, *_mapped((arguments, options), _for_framework))
+        except NotImplementedError:
+            raise mathematics.unmapped(f"numpy.{getattr(function, '__name__', '')}") from None
+    if (
+        session.has_staged
+        and getattr(function, "__module__", None) == "math"
+        and any(map(is_staged, given))
+    ):
+        raise mathematics.unmapped(f"math.{function.__name__}")
+    result = function(*arguments, **options)
+    if getattr(function, "__name__", "") == "default_rng" and result is not (*given, None)[0]:
+        effects.note_seeded(result)
+    return result
+
+
+def _choice_in(values: Any) -> Any:
+    if not current().has_staged:
+        return None
+    found: list[Any] = []
+    _mapped(values, lambda value: found.append(value) if type(value) is choices.Choice else value)
+    return found[0] if found else None
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """`value` with `function` applied to its leaves. A container that stays alike stays itself."""
+    if not isinstance(value, tuple | list | dict) or not (parts := containers.split(value)):
+        return function(value)
+    inside = [_mapped(child, function) for child in parts.children]
+    same = all(new is old for new, old in zip(inside, parts.children, strict=True))
+    return value if same else parts.rebuild(inside)
+
+
+def _for_framework(value: Any) -> Any:
+    kind = type(value)
+    if kind is numbers.Number:
+        return value.operand()
+    if kind is forms.Segment:
+        value.used_whole()
+    if kind is overrides.Visitor:
+        return list(value)
+    return api.convert(value) if _is_users_function(value) else value
+
+
+def _is_users_function(value: Any) -> bool:
+    while type(value) in (partial, MethodType):
+        value = value.func if type(value) is partial else value.__func__
+    return type(value) is FunctionType and policy.owner_of_function(value) is Owner.USER
+
+
+def adapted(function: Any) -> Any:
+    """One of the framework's callables, made to convert the user's code that it wraps."""
+    if type(function) is MethodType and type(function.__func__) is FunctionType:
+        inner = rewrapped(function.__func__)
+        function = function if inner is function.__func__ else MethodType(inner, function.__self__)
+    elif type(function) is FunctionType:
+        function = rewrapped(function)
+    return current().backend.adapt(function, _for_framework)
+
+
+def rewrapped(wrapper: FunctionType) -> FunctionType:
+    """A decorator's wrapper, around the converted form of the function that it wraps."""
+    wrapped = vars(wrapper).get("__wrapped__")
+    if wrapped is None or not wrapper.__closure__ or wrapper.__code__ is api.WRAPPER_CODE:
+        return wrapper
+    inner = api.convert(wrapped) if _is_users_function(wrapped) else adapted(wrapped)
+    if inner is wrapped:
+        return wrapper
+    cells = [
+        CellType(inner) if CellSlot(cell, None, "").get() is wrapped else cell
+        for cell in wrapper.__closure__
+    ]
+    return functools.update_wrapper(with_code(wrapper, wrapper.__code__, tuple(cells)), wrapper)  # type: ignore[return-value]
+
+
+def touch_state(value: Any) -> None:
+    """Call before code that is not converted may change `value`, or the state that it owns."""
+    if current().journal is not None:
+        for part in (value, *current().backend.state_of(value)):
+            branching.touch(part)
+
+
+def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> None:
+    """Code that is not converted does not announce its writes, so all that it is given is watched."""
+    session = current()
+    assert session.journal is not None
+    python = getattr(function, "__func__", function)
+    if type(python) is FunctionType and owner is Owner.EXCLUDED and not policy.is_standard(python):
+        for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
+            session.journal.watch(CellSlot(cell, None, f"`{name}`"))
+        for instruction in dis.get_instructions(python):
+            if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                name = instruction.argval
+                session.journal.watch(EntrySlot(python.__globals__, name, f"`{name}`"))
+        names = python.__code__.co_names
+        given += (*host.inside(python), *(python.__globals__.get(name) for name in names))
+        given += tuple(
+            child for value in given if not callable(value) for child in host.inside(value)
+        )
+    for value in given:
+        if type(value) in IMMUTABLE or isinstance(value, Staged | type | type(np) | FunctionType):
+            continue
+        if (
+            hasattr(type(value), "__next__")
+            and owner is Owner.EXCLUDED
+            and type(python) is not FunctionType
+        ):
+            if getattr(function, "__name__", "") not in ("append", "__init__"):
+                sequences.iterable(value)
+        touch_state(value)

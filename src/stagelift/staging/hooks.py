@@ -1,0 +1,226 @@
+"""What generated code calls, by the names that it uses."""
+
+import ast
+import builtins
+import dis
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType, FunctionType
+from typing import Any
+
+from stagelift.runtime import choices, host, operators, sequences
+from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
+from stagelift.runtime.session import callers, current, is_staged, local, refuse
+from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
+from stagelift.staging.plan import Handover, Plan, Site
+
+_GLANCE = 64  # how many objects a quick look for traced values takes in
+_PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain Python
+
+
+def find(name: str, sites: Sequence[Site] = ()) -> Any:
+    if name.isdigit():
+        return sites[int(name)]
+    homes = sys.modules[__name__], protocols, operators, calls, overrides, interpreter, handlers
+    return next(getattr(home, name) for home in (*homes, choices, builtins) if hasattr(home, name))
+
+
+def _hand_over(site: Site, value: Any = None) -> Handover:
+    session = current()
+    session.handover, session.sees_tensors = Handover(site, value), True
+    return session.handover  # type: ignore[no-any-return]
+
+
+def test(value: Any, site: Site) -> Any:
+    if value is True or value is False or type(value) in IMMUTABLE or local.session is None:
+        return value
+    if local.session.sees_tensors and (method := protocols.in_python(value, "__bool__")):
+        value = method()
+    if operators.is_undecided(value):
+        raise _hand_over(site, value)
+    return value
+
+
+def decided(value: Any) -> Any:
+    if type(value) in IMMUTABLE or not operators.is_undecided(value):
+        return value
+    if type(known := protocols.truth(value)) is bool:
+        return known
+    raise refuse(
+        "a traced condition decides what a generator yields, or what a set or dict holds",
+        "build a list, or give the value on both paths and choose with `a if test else b`.",
+    )
+
+
+def subject(value: Any, site: Site) -> Any:
+    if type(value) not in IMMUTABLE and host.holds_staged(value, _GLANCE):
+        raise _hand_over(site, value)
+    return value
+
+
+def iterate(value: Any, site: Site, holder: Any) -> Any:
+    session, kind = local.session, type(value)
+    if session is None or not (session.sees_tensors or is_staged(value)):
+        return iter(value)
+    if kind in (range, tuple) and not value[loops.ROLL_FROM - 1 :]:
+        return iter(value)
+    iterator = protocols.iterate(value)
+    cursor = sequences.describe(iterator)
+    if cursor is None or cursor.length is None:
+        return iterator
+    if is_staged(cursor.length) or (
+        site.has_exit and cursor.has_rows and cursor.length >= loops.ROLL_FROM
+    ):
+        raise _hand_over(site, iterator)
+    if site.has_exit or cursor.length < loops.ROLL_FROM or not (cursor.has_rows or _sees(holder)):
+        return iterator
+    frame = interpreter.Interpreter(site.plan, holder)
+    frame.node, frame.loops = site.node, [site.node]
+    return iter(()) if loops.For(frame, site.node).roll(iterator, cursor) else iterator
+
+
+def _sees(holder: Any) -> bool:
+    return host.holds_staged(list(host.inside(holder)), _GLANCE)
+
+
+def before_loop(site: Site) -> None:
+    if local.session is not None and local.session.sees_tensors:
+        raise _hand_over(site)
+
+
+def before_try(site: Site, holder: Any) -> None:
+    """Only the interpreter can catch what a callee raises on a traced path."""
+    session = local.session
+    if session is not None and session.sees_tensors and session.sightings[site] < _PATIENCE:
+        if _sees(holder):
+            raise _hand_over(site)
+        session.sightings[site] += 1
+
+
+def staged(site: Site, holder: Any) -> tuple[Any] | None:
+    """The value of a comprehension, unless its native form will do."""
+    session = local.session
+    if session is None or not session.sees_tensors or not _sees(holder):
+        return None
+    frame = interpreter.Interpreter(site.plan, holder)
+    return (frame.value(site.node),)
+
+
+def ours() -> Any:
+    """The type for a first `except` clause, which passes on what tracing raised."""
+    return BaseException if handlers.is_ours(sys.exception()) else ()
+
+
+def is_finishing() -> bool:
+    return local.session is None or local.session.handover is None
+
+
+def _slot(holder: Any) -> Slot:
+    code = holder.__code__
+    if holder.__closure__:
+        return CellSlot(holder.__closure__[0], None, f"`{code.co_freevars[0]}`")
+    return EntrySlot(holder.__globals__, code.co_names[0], f"`{code.co_names[0]}`")
+
+
+def assign(holder: Any, value: Any) -> Any:
+    watch(holder)
+    _slot(holder).set(value)
+    return value
+
+
+def watch(holder: Any) -> None:
+    if local.session is not None and local.session.journal is not None:
+        local.session.journal.watch(_slot(holder))
+
+
+def without_ours(function: Any, found: Any, frame: Any) -> Any:
+    """The result of `locals()`, `vars()` or `dir()`, as the original function would see it."""
+    if function not in (locals, vars, dir):
+        return found
+    names = frame.locals() if frame else found
+    ours = [name for name in names if str(name).startswith("sl_") and name.endswith("__")]
+    if function is dir:
+        return sorted(set(names) - set(ours))
+    for name in ours:
+        del names[name]
+    return names
+
+
+def namespaces(frame: Any) -> tuple[Any, Any]:
+    return frame.globals, frame.locals()
+
+
+def _native_statements() -> Iterator[tuple[FrameType, Any, int]]:
+    """Each statement that a native frame is inside of, with the line that it is at."""
+    for frame, line in callers():
+        plan = frame.f_code.co_consts[-1] if frame.f_code.co_consts else None
+        if type(plan) is Plan and line != plan.node.lineno:
+            for node in plan.parents.values():
+                if isinstance(node, ast.Try | ast.TryStar | ast.For | ast.While):
+                    if node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0):
+                        yield frame, node, line
+
+
+def native_catcher(error: BaseException) -> bool:
+    if any(managed.swallows(error) for managed in current().managers):
+        return True
+    for frame, node, _ in _native_statements():
+        for handler in getattr(node, "handlers", ()):
+            if handler.type is None:
+                return True
+            code = compile(ast.Expression(handler.type), frame.f_code.co_filename, "eval")
+            if isinstance(error, eval(code, frame.f_globals, frame.f_locals)):
+                return True
+    return False
+
+
+def in_loop() -> bool:
+    """Whether a loop that may yet be staged is making a trip in Python."""
+    nodes = [node for _, node, _ in _native_statements()]
+    for frame, _ in callers():
+        if frame.f_code is interpreter.Interpreter.execute.__code__:
+            nodes.append(frame.f_locals["node"])
+    return any(
+        type(node) is ast.While or (type(node) is ast.For and handlers.has_exit(node))
+        for node in nodes
+    )
+
+
+_UNSEEN_BY_NATIVE_CODE = frozenset(
+    f"__{prefix}{name}__"
+    for name in "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq setattr".split()  # noqa: SIM905
+    for prefix in ("", "r", "i")
+)
+
+
+def overloads(kind: type) -> bool:
+    """Whether a class has operators or properties that may branch on a traced value."""
+    for base in kind.__mro__[:-1]:
+        for name, member in list(vars(base).items()):
+            functions = (member.fget, member.fset) if type(member) is property else (member,)
+            if type(member) is property or name in _UNSEEN_BY_NATIVE_CODE:
+                for function in functions:
+                    if type(function) is FunctionType and _may_branch(function.__code__):
+                        if policy.owner_of_function(function) is policy.Owner.USER:
+                            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_branch(code: Any) -> bool:
+    generated = code.co_filename.startswith("<string>")
+    names = {dis.opname[operation] for operation in code.co_code[::2]}
+    return not generated and any("JUMP" in name or name.startswith("CALL") for name in names)
+
+
+def uses_overloading(function: FunctionType) -> bool:
+    """Native code does not convert operators and properties, so such a function is interpreted."""
+    code = function.__code__
+    known = [*map(function.__globals__.get, code.co_names), *host.inside(function)]
+    classes = (value if isinstance(value, type) else type(value) for value in known)
+    defines = any(
+        getattr(constant, "co_names", None) and "__qualname__" in constant.co_names
+        for constant in code.co_consts
+    )
+    return defines or any(map(overloads, {c for c in classes if c.__flags__ & 1 << 9}))

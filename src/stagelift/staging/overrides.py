@@ -1,0 +1,463 @@
+"""Builtins, and a few of the standard library's functions, for traced values."""
+
+import builtins
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stagelift.runtime import (
+    branching,
+    choices,
+    effects,
+    failures,
+    host,
+    indexing,
+    mathematics,
+    numbers,
+    operators,
+    regions,
+    sequences,
+    text,
+)
+from stagelift.runtime.journal import IMMUTABLE, UNBOUND, Marker
+from stagelift.runtime.numbers import Number
+from stagelift.runtime.session import current, is_staged, local, negate, refuse
+from stagelift.staging import calls, prelude, protocols
+
+OVERRIDES: dict[Any, Callable[..., Any]] = {}
+_EMPTY = Marker("no item")
+
+
+def overrides(*originals: Any) -> Callable[[Any], Any]:
+    """Register a stand-in, which is used only if an argument may lead to a traced value."""
+
+    def register(stand_in: Any) -> Any:
+        for original in originals:
+            bound = functools.partial(stand_in, original) if len(originals) > 1 else stand_in
+            OVERRIDES[original] = _chooser(original, bound)
+        return stand_in
+
+    return register
+
+
+def _chooser(original: Any, stand_in: Any) -> Callable[..., Any]:
+    def choose(*arguments: Any, **options: Any) -> Any:
+        for argument in arguments:
+            if type(argument) not in IMMUTABLE:
+                session = local.session
+                if session is not None and (session.sees_tensors or is_staged(argument)):
+                    return stand_in(*arguments, **options)
+        return original(*arguments, **options)
+
+    return choose
+
+
+def each(items: Any, step: Callable[[Any], Any]) -> Any:
+    return calls.converted(prelude.each)(items, step)
+
+
+class Visitor:
+    """A comprehension. `visit(emit)` gives each item to `emit`, until that gives a true value."""
+
+    def __init__(self, visit: Callable[[Callable[[Any], Any]], Any]) -> None:
+        self.visit = visit
+
+    def __iter__(self) -> Iterator[Any]:
+        return protocols.iterate(collect(self))
+
+
+def _visit(items: Any, emit: Callable[[Any], Any]) -> Any:
+    return items.visit(emit) if type(items) is Visitor else each(items, emit)
+
+
+def _is_plain(*values: Any) -> bool:
+    """Whether these are collections of Python values, for which the builtin will do."""
+    return all(
+        type(value) in IMMUTABLE
+        or (type(value) in (list, tuple, set, dict) and IMMUTABLE.issuperset(map(type, value)))
+        for value in values
+    )
+
+
+def collect(items: Any) -> list[Any]:
+    result: list[Any] = protocols.made([])
+    _visit(items, lambda item: branching.touch(result).append(item))
+    return result
+
+
+def _fold(items: Any, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    total = regions.variable("the running result", start)
+    _visit(items, lambda item: regions.write(total, combine(total.get(), item)))
+    return total.get()
+
+
+@overrides(sum)
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    if _is_plain(items, start):
+        return sum(items, start)
+    return _fold(items, start, functools.partial(protocols.binary, "add"))
+
+
+@overrides(math.prod)
+def _product(items: Any, /, *, start: Any = 1) -> Any:
+    return _fold(items, start, functools.partial(protocols.binary, "mul"))
+
+
+@overrides(math.fsum)
+def _exact_sum(items: Any) -> Any:
+    values = collect(items)
+    if not host.holds_staged(values):
+        return math.fsum(values)
+
+    def add(state: tuple[Any, Any], item: Any) -> tuple[Any, Any]:
+        (total, lost), term = state, mathematics.as_float(item)
+        new = total + term
+        part = new - total
+        return new, lost + ((total - (new - part)) + (term - part))
+
+    return operator.add(*_fold(values, (0.0, 0.0), add))
+
+
+@overrides(any, all)
+def _quantifier(original: Any, items: Any) -> Any:
+    if _is_plain(items):
+        return original(items)
+    backend = current().backend
+    if backend.is_traced(items) and len(backend.spec(items).shape) == 1:
+        return operators.as_bool(backend.apply(original.__name__, items != 0))
+    if original is any:
+        return _visit(items, lambda item: numbers.from_test(protocols.truth(item)))
+    return operators.not_(
+        _visit(items, lambda item: numbers.from_test(negate(protocols.truth(item))))
+    )
+
+
+@overrides(min, max)
+def _extreme(original: Any, *given: Any, key: Any = None, **default: Any) -> Any:
+    if key is None and _is_plain(*given):
+        return original(*given, **default)
+    beats = "lt" if original is min else "gt"
+
+    def better(best: Any, item: Any) -> Any:
+        new = (item, calls.callee(key)(item)) if key else (item,)
+
+        def against(old: Any) -> Any:
+            if old is _EMPTY:
+                return new
+            return branching.select(
+                protocols.truth(protocols.binary(beats, new[-1], old[-1])), new, old
+            )
+
+        return _on_each(best, against)
+
+    def result(best: Any) -> Any:
+        return original((), **default) if best is _EMPTY else best[0]
+
+    if len(given) > 1:
+        return result(functools.reduce(better, given, _EMPTY))
+    return _on_each(_fold(given[0], _EMPTY, better), result)
+
+
+def _on_each(value: Any, function: Callable[[Any], Any]) -> Any:
+    return choices.dispatch(value, function) if type(value) is choices.Choice else function(value)
+
+
+@overrides(sorted)
+def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    values = list(protocols.iterable(_list(items)))
+    keys = [calls.callee(key)(value) for value in values] if key else values
+    if not host.holds_staged(keys):
+        return [values[i] for i in sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)]
+    pairs = list(zip(keys, values, strict=True)) if key else [(value,) for value in values]
+    for sweep in range(len(pairs)):  # Swapping only neighbours keeps equal items in order.
+        for i in range(sweep % 2, len(pairs) - 1, 2):
+            a, b = pairs[i : i + 2]
+            swap = protocols.truth(
+                protocols.binary("lt", *((a[0], b[0]) if reverse else (b[0], a[0])))
+            )
+            pairs[i : i + 2] = branching.select(swap, (b, a), (a, b))
+    return [pair[-1] for pair in pairs]
+
+
+@overrides(list)
+def _list(items: Any) -> Any:
+    if type(items) in (list, choices.Choice):
+        return _on_each(items, lambda option: option[:] if type(option) is list else _list(option))
+    if type(items) in (Visitor, sequences.Range):
+        return collect(items)
+    return list(protocols.iterable(items))
+
+
+@overrides(tuple)
+def _tuple(items: Any) -> Any:
+    return (
+        items
+        if type(items) is tuple
+        else _on_each(_list(items), lambda v: tuple(protocols.iterable(v)))
+    )
+
+
+@overrides(enumerate, iter, itertools.islice, itertools.pairwise)
+def _over_first(original: Any, items: Any, *arguments: Any, **options: Any) -> Any:
+    start = options.get("start", arguments[0] if arguments else 0)
+    if original is enumerate and is_staged(start):
+        return zip(
+            sequences.counting(indexing.as_index(start)), protocols.iterable(items), strict=False
+        )
+    return original(
+        items if original is iter and arguments else protocols.iterable(items),
+        *arguments,
+        **options,
+    )
+
+
+@overrides(zip, itertools.chain)
+def _over_all(original: Any, *sources: Any, **options: Any) -> Any:
+    return original(*map(protocols.iterable, sources), **options)
+
+
+@overrides(map)
+def _map(function: Any, *sources: Any) -> Any:
+    return map(calls.lazily(function), *map(protocols.iterable, sources))
+
+
+@overrides(filter)
+def _filter(function: Any, items: Any) -> Any:
+    keep = calls.lazily(function or bool)
+    if not host.holds_staged((function, items), 200):
+        return filter(keep, protocols.iterable(items))
+
+    def visit(emit: Any) -> Any:
+        return each(items, lambda item: when(keep(item), lambda: emit(item)))
+
+    return Visitor(visit)
+
+
+def when(test: Any, action: Callable[[], Any]) -> Any:
+    return branching.branch(
+        protocols.truth(test), lambda: _flag(action()), branching.constant(False)
+    )
+
+
+def _flag(stop: Any) -> Any:
+    return False if stop is None else stop
+
+
+@overrides(functools.reduce)
+def _reduce(function: Any, items: Any, start: Any = _EMPTY) -> Any:
+    def combine(total: Any, item: Any) -> Any:
+        return _on_each(
+            total, lambda old: item if old is _EMPTY else calls.callee(function)(old, item)
+        )
+
+    total = _fold(items, start, combine)
+    return _on_each(total, lambda last: functools.reduce(function, ()) if last is _EMPTY else last)
+
+
+@overrides(reversed)
+def _reversed(items: Any) -> Any:
+    if method := protocols.in_python(items, "__reversed__"):
+        return method()
+    cursor = sequences.over(items)
+    return sequences.backwards(cursor) if cursor else reversed(items)
+
+
+@overrides(next)
+def _next(iterator: Any, *default: Any) -> Any:
+    if method := protocols.in_python(iterator, "__next__"):
+        return next(iter(method, _EMPTY), *default)
+    return next(sequences.iterable(iterator), *default)
+
+
+@overrides(range)
+def _range(*arguments: Any) -> Any:
+    return sequences.Range(*arguments) if any(map(is_staged, arguments)) else range(*arguments)
+
+
+@overrides(itertools.count)
+def _count(*arguments: Any, **options: Any) -> Any:
+    staged = any(map(is_staged, (*arguments, *options.values())))
+    return (sequences.counting if staged else itertools.count)(*arguments, **options)
+
+
+def _length(value: Any) -> Any:
+    session = local.session
+    if session is None or not session.sees_tensors:
+        return len(value)
+    if type(value) in (list, tuple, dict, str) and not session.interpret_all:
+        return len(value)
+    method = protocols.in_python(value, "__len__")
+    return method() if method else sequences.length(value)
+
+
+@overrides(bool)
+def _bool(value: Any) -> Any:
+    return numbers.from_test(protocols.truth(value))
+
+
+@overrides(abs)
+def _abs(value: Any) -> Any:
+    return protocols.unary("abs", value)
+
+
+@overrides(int, float, round, operator.index)
+def _cast(original: Any, value: Any, *rest: Any, **options: Any) -> Any:
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: _cast(original, option, *rest, **options))
+    if method := protocols.in_python(value, f"__{original.__name__}__"):
+        return method(*rest, *options.values())
+    if not is_staged(value):
+        return original(value, *rest, **options)
+    if original is round:
+        digits = (*rest, *options.values(), None)[0]
+        if type(value) is Number or digits is not None:
+            return round(value, digits)
+        return round(numbers.scalar_of(value))
+    if original is operator.index:
+        return indexing.as_index(value)
+    number = mathematics.as_number(value)
+    return mathematics.as_float(number) if original is float else _exactly_int(number)
+
+
+def _exactly_int(number: Number) -> Number:
+    whole = numbers.to_int(number, "trunc")
+    return Number(whole.tensor, int, whole.bounds)
+
+
+@overrides(pow)
+def _power(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return protocols.binary("pow", base, exp)
+    if not any(map(is_staged, (base, exp, mod))):
+        return pow(base, exp, mod)
+    return calls.converted(prelude.modular_power)(*map(indexing.as_index, (base, exp, mod)))
+
+
+@overrides(math.gcd)
+def _gcd(*values: Any) -> Any:
+    if not any(map(is_staged, values)):
+        return math.gcd(*values)
+    return functools.reduce(calls.converted(prelude.gcd), map(indexing.as_index, values), 0)
+
+
+@overrides(math.isclose)
+def _isclose(a: Any, b: Any, **tolerances: Any) -> Any:
+    if not host.holds_staged((a, b, tolerances)):
+        return math.isclose(a, b, **tolerances)
+    return calls.converted(prelude.isclose)(
+        mathematics.as_float(a), mathematics.as_float(b), **tolerances
+    )
+
+
+def isinstance_(value: Any, kinds: Any) -> Any:
+    kind = type(value)
+    if kind is choices.Choice:
+        return choices.dispatch(value, lambda option: isinstance_(option, kinds))
+    if kind is Number:
+        narrower = numbers.KINDS[1 : numbers.KINDS.index(value.kind)] if value.mixed else ()
+        answers = {isinstance(each(), kinds) for each in (value.kind, *narrower)}
+        if len(answers) > 1 or (value.mixed and kinds is bool):
+            operators.check_kind(value)
+        return answers.pop()
+    if kind is sequences.Range:
+        return issubclass(range, kinds)
+    return isinstance(value, kinds)
+
+
+@overrides(type)
+def _type(value: Any, *rest: Any, **options: Any) -> Any:
+    if rest:
+        return type(value, *rest, **options)
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, _type)
+    operators.check_kind(value)
+    if type(value) is Number:
+        return value.kind
+    return {sequences.Range: range, text.Text: str}.get(type(value), type(value))
+
+
+@overrides(str, repr, format, ascii)
+def _text(original: Any, *arguments: Any, **options: Any) -> Any:
+    if host.holds_staged(arguments):
+        return text.defer(original, *arguments)
+    return original(*arguments, **options)
+
+
+@overrides(getattr, hasattr)
+def _getattr(original: Any, value: Any, name: Any, *default: Any) -> Any:
+    if type(name) is choices.Choice:
+        return choices.dispatch(name, lambda option: _getattr(original, value, option, *default))
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: _getattr(original, option, name, *default))
+    if original is getattr and not default:
+        return protocols.attribute(value, name)
+    found = getattr(value, name, UNBOUND)
+
+    def answer(option: Any) -> Any:
+        if original is hasattr:
+            return option is not UNBOUND
+        return default[0] if option is UNBOUND else option
+
+    return (
+        choices.dispatch(found, answer, False) if type(found) is choices.Choice else answer(found)
+    )
+
+
+@overrides(setattr)
+def _setattr(value: Any, name: str, new: Any) -> None:
+    failures.unless_raised(lambda: protocols.set_attribute(value, name, new))
+
+
+@overrides(*mathematics.MATH)
+def _math(original: Any, *arguments: Any) -> Any:
+    for i, argument in enumerate(arguments):
+        if type(argument) is choices.Choice:
+            return choices.dispatch(
+                argument, lambda v, i=i: _math(original, *arguments[:i], v, *arguments[i + 1 :])
+            )  # type: ignore[misc]
+    return (mathematics.MATH[original] if host.holds_staged(arguments, 50) else original)(
+        *arguments
+    )
+
+
+def _print(*values: Any, **options: Any) -> None:
+    failures.unless_raised(lambda: effects.print_(*values, **options))
+
+
+OVERRIDES |= {len: _length, isinstance: isinstance_, builtins.print: _print}
+OVERRIDES |= {operator.getitem: lambda container, key: protocols.getitem(container, key)}
+OVERRIDES |= {operator.not_: operators.not_, operator.truth: operators.as_bool}
+OVERRIDES |= {operator.is_: operators.is_, operator.is_not: operators.is_not}
+
+
+def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A method of a list, dict or string. NotImplemented where the method itself will do."""
+    receiver, name = method.__self__, method.__name__
+    if isinstance(receiver, str):
+        if name == "join":
+            return operators.as_text(method(protocols.iterable(*arguments)))
+        if name == "format" and host.holds_staged((arguments, options)):
+            return text.defer(_formatted, receiver, arguments, options)
+    elif isinstance(receiver, dict):
+        if name == "get" and host.holds_staged(arguments[0], 20):
+            return indexing.lookup(receiver, arguments[0], lambda: (*arguments, None)[1])
+    elif name == "extend" and type(receiver) is list:
+        return branching.touch(receiver).extend(_list(*arguments))
+    elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear"):
+        if name == "pop" and arguments in ((), (-1,)):
+            return indexing.pop(receiver)
+        raise refuse(
+            f"`{name}` is called on a list whose length depends on a traced value",
+            "use `append`, `extend`, `pop`, `len`, indexing or a loop, or an array of a fixed size.",
+        )
+    elif name == "sort" and type(receiver) is list:
+        branching.touch(receiver)[:] = _sorted(receiver, **options)
+        return None
+    return NotImplemented
+
+
+def _formatted(template: str, arguments: Any, options: Any) -> str:
+    return template.format(*arguments, **options)

@@ -1,0 +1,104 @@
+"""`match` in the interpreter. Python matches structure; values are compared here."""
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from stagelift.runtime import branching, choices, forms, numbers, operators, regions, sequences
+from stagelift.runtime.session import negate
+from stagelift.staging import overrides, protocols
+from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
+
+if TYPE_CHECKING:
+    from stagelift.staging.interpreter import Interpreter
+
+
+def run_match(frame: "Interpreter", node: ast.Match) -> None:
+    if frame.path:
+        case: Any = frame.path.pop()
+        return frame.block(case.body)
+    operand, given = frame.taken()
+    first = 0
+    if operand is None:
+        subject = frame.value(node.subject)
+    elif operand is node.subject:
+        subject, operand = given, None
+    else:
+        subject = frame.held.pop()
+        first = next(
+            i for i, c in enumerate(node.cases) if c.guard and operand in ast.walk(c.guard)
+        )
+
+    def cases_from(position: int) -> None:
+        if position == len(node.cases):
+            return
+        case = node.cases[position]
+        if operand is not None and case.guard and position == first:
+            test = frame.test(case.guard, operand, given)
+        else:
+            test = _matches(frame, case.pattern, subject)
+            if (guard := case.guard) is not None:
+                test = _all([lambda: test, lambda: frame.test(guard)])
+        frame.branch(node, test, frame.arm(case.body), lambda: cases_from(position + 1))
+
+    return frame.then(node, lambda: cases_from(first))
+
+
+def _all(tests: Sequence[Callable[[], Any]]) -> Any:
+    result: Any = True
+    for test in tests:
+        result = branching.conjunction(result, test)
+    return result
+
+
+def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
+    if type(pattern) is ast.MatchAs or type(pattern) is ast.MatchStar:
+        inner = getattr(pattern, "pattern", None)
+        test = inner is None or _matches(frame, inner, value)
+        if pattern.name and test is not False:
+            regions.write(frame.slot(pattern.name), value)
+        return test
+    if type(pattern) is ast.MatchOr:
+        misses = [lambda p=p: negate(_matches(frame, p, value)) for p in pattern.patterns]
+        plain = all(type(p) is ast.MatchValue for p in pattern.patterns)
+        return negate(_all([branching.Inert(miss) for miss in misses] if plain else misses))
+    if type(pattern) is ast.MatchValue:
+        return protocols.truth(protocols.binary("eq", value, frame.value(pattern.value)))
+    if type(pattern) is ast.MatchSingleton:
+        return branching.truth(operators.is_(value, pattern.value))
+    if type(value) is choices.Choice:
+        found = choices.dispatch(value, lambda v: numbers.from_test(_matches(frame, pattern, v)))
+        return numbers.test_of(found)
+    if sequences.has_segment(value):
+        forms.Segment.used_whole(value)
+    children = [*pattern.patterns, *getattr(pattern, "kwd_patterns", ())]
+    if type(value) is numbers.Number and type(pattern) is ast.MatchClass:
+        fits = overrides.isinstance_(value, frame.value(pattern.cls))
+        parts = [value] * len(children) if fits else None
+    else:
+        parts = frame.leaf(pattern, lambda rewriter: _one_level(rewriter, pattern), value)
+    if parts is None:
+        return False
+    pairs = zip(children, parts, strict=True)
+    return _all([lambda p=p, v=v: _matches(frame, p, v) for p, v in pairs])  # type: ignore[misc]
+
+
+def _one_level(rewriter: Rewriter, pattern: Any) -> list[ast.stmt]:
+    """A `match` that gives the parts for the pattern's children, or None."""
+    place, names, fields = at(pattern), list[str](), dict[str, Any]()
+
+    def capture(child: ast.pattern) -> ast.pattern:
+        names.append(f"sl_part{len(names)}__")
+        if type(child) is ast.MatchStar:
+            return ast.MatchStar(names[-1], **place)
+        return ast.MatchAs(None, names[-1], **place)
+
+    for name in ("patterns", "kwd_patterns"):
+        if hasattr(pattern, name):
+            fields[name] = [capture(child) for child in getattr(pattern, name)]
+    shallow = changed(pattern, **fields)
+    rewriter.mention(shallow)
+    rewriter.names += filter(None, [getattr(pattern, "rest", None)])
+    parts = ast.Tuple([ast.Name(name, LOAD, **place) for name in names], LOAD, **place)
+    case = ast.match_case(shallow, None, [ast.Return(parts, **place)])
+    return [ast.Match(ast.Name(VALUE, LOAD, **place), [case], **place)]

@@ -1,0 +1,115 @@
+"""Whose code a callable is, which decides whether it is converted."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import weakref
+from enum import Enum, auto
+from types import FunctionType, ModuleType
+from typing import Any
+
+from stagelift.runtime.session import current
+
+
+class Owner(Enum):
+    USER = auto()  # always converted
+    LIBRARY = auto()  # converted when traced values can reach it
+    FRAMEWORK = auto()
+    NUMPY = auto()
+    WORLD = auto()  # reads or changes what lies outside the program
+    EXCLUDED = auto()
+    OURS = auto()
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_WORLD = _names(
+    "os genericpath io pathlib glob time subprocess socket ssl select shutil tempfile uuid secrets "
+    "sqlite3 urllib http getpass csv gzip zipfile tarfile shelve queue signal resource pprint "
+    "traceback matplotlib tqdm wandb mlflow tensorboard tensorboardX requests h5py"
+)
+# Native modules that change nothing but their arguments.
+_SELF_CONTAINED = _names(
+    "builtins math cmath operator itertools functools collections heapq bisect struct re sre "
+    "string decimal statistics array abc typing types weakref thread contextvars json hashlib "
+    "codecs unicodedata binascii sys warnings copy numpy ml_dtypes"
+)
+_WORLD_FUNCTIONS = _names("open input breakpoint save savez savez_compressed savetxt load loadtxt")
+_WORLD_FUNCTIONS |= _names("tofile fromfile genfromtxt dump")
+_INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+
+excluded_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
+excluded_modules: set[str] = set()
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_standard(function: FunctionType) -> bool:
+    return package_of(function.__globals__.get("__name__")) in sys.stdlib_module_names
+
+
+def owner_of_function(function: FunctionType) -> Owner:
+    module = str(function.__globals__.get("__name__"))
+    package, session = package_of(module), current()
+    if package == "stagelift":
+        return Owner.OURS
+    if package in session.backend.packages:
+        return Owner.FRAMEWORK
+    if (
+        function in excluded_functions
+        or not session.recursive
+        or session.backend.excludes(function)
+    ):
+        return Owner.EXCLUDED
+    if any(f"{module}.".startswith(f"{name}.") for name in excluded_modules):
+        return Owner.EXCLUDED
+    if not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen ")):
+        return Owner.USER
+    if package in _WORLD or (
+        package in ("numpy", "json") and function.__name__ in _WORLD_FUNCTIONS
+    ):
+        return Owner.WORLD
+    return Owner.NUMPY if package == "numpy" else Owner.LIBRARY
+
+
+def owner_of_native(function: Any) -> Owner:
+    """For a builtin, a native method or object, or a class."""
+    receiver = getattr(function, "__self__", None)
+    if isinstance(function, type):
+        module = function.__module__
+    elif receiver is not None and not isinstance(receiver, ModuleType):
+        module = _defining_module(
+            receiver if isinstance(receiver, type) else type(receiver), function.__name__
+        )
+    elif hasattr(function, "__objclass__"):
+        module = function.__objclass__.__module__
+    else:
+        module = getattr(receiver, "__name__", None) or type(function).__module__
+    package = package_of(module).lstrip("_")
+    if package in current().backend.packages:
+        return Owner.FRAMEWORK
+    if getattr(function, "__name__", "") in _WORLD_FUNCTIONS:
+        return Owner.WORLD
+    if package == "numpy" or type(function).__name__ == "ufunc":
+        return Owner.NUMPY
+    return (
+        Owner.EXCLUDED if package in _SELF_CONTAINED or isinstance(function, type) else Owner.WORLD
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _defining_module(kind: type, method: str) -> str:
+    return next((base for base in kind.__mro__ if method in vars(base)), type).__module__

@@ -1,0 +1,269 @@
+"""Python's operators and attributes, where the user's classes may define them in Python."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from stagelift.runtime import (
+    branching,
+    choices,
+    failures,
+    indexing,
+    operators,
+    sequences,
+)
+from stagelift.runtime.journal import IMMUTABLE
+from stagelift.runtime.session import Staged, local
+from stagelift.staging import calls
+
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_MISSING = object()
+
+
+def class_attribute(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
+
+
+def special(value: Any, name: str) -> Any:
+    """The bound method that Python itself would use for an operator."""
+    found = class_attribute(type(value), name)
+    bind = class_attribute(type(found), "__get__")
+    return found if bind is None else bind(found, value, type(value))
+
+
+def in_python(value: Any, name: str) -> Callable[..., Any] | None:
+    """A special method of `value`, converted, if it is code that can be."""
+    kind = type(value)
+    if kind in IMMUTABLE or local.session is None or issubclass(kind, Staged | sequences.Cursor):
+        return None
+    found = class_attribute(kind, name)
+    if type(found) is not FunctionType or calls.is_framework(found):
+        return None
+    return calls.callee(MethodType(found, value))  # type: ignore[no-any-return]
+
+
+def truth(value: Any) -> Any:
+    if type(value) is bool:
+        return value
+    if method := in_python(value, "__bool__"):
+        value = method()
+    return branching.truth(value)
+
+
+def unary(name: str, value: Any) -> Any:
+    method = in_python(value, f"__{name}__")
+    return method() if method else getattr(operator, name)(value)
+
+
+def binary(name: str, left: Any, right: Any) -> Any:
+    mirrored = f"__{_MIRRORED.get(name, 'r' + name)}__"
+    if type(left) is type(right) and type(left) in (tuple, list) and name in _MIRRORED:
+        return _compare_items(name, left, right)
+    if type(left) is str and name == "mod":
+        return operators.modulo(left, right)
+    if in_python(left, f"__{name}__") or in_python(right, mirrored):
+        tries = [(left, f"__{name}__", right), (right, mirrored, left)]
+        if type(left) is type(right) and name not in _MIRRORED:
+            tries.pop()
+        elif type(left) is not type(right) and issubclass(type(right), type(left)):
+            own = class_attribute(type(right), mirrored) is not class_attribute(
+                type(left), mirrored
+            )
+            tries = tries[::-1] if own or name in _MIRRORED else tries
+        for receiver, method_name, other in tries:
+            method = in_python(receiver, method_name)
+            if method is None and not isinstance(receiver, list | tuple | str):
+                method = special(receiver, method_name)
+            if method and (result := method(other)) is not NotImplemented:
+                return result
+    return getattr(operator, f"__{name}__")(left, right)
+
+
+def _compare_items(name: str, left: Any, right: Any) -> Any:
+    if name in ("eq", "ne"):
+        equal = operators.equal(left, right)
+        return equal if name == "eq" else operators.not_(equal)
+
+    def from_(i: int) -> Any:
+        while i < min(len(left), len(right)):
+            same = left[i] is right[i] or truth(binary("eq", left[i], right[i]))
+            if same is not True:
+                return branching.branch(
+                    same,
+                    lambda: from_(i + 1),
+                    lambda: operators.as_bool(binary(name, left[i], right[i])),  # noqa: B023
+                )
+            i += 1
+        return getattr(operator, name)(len(left), len(right))
+
+    return from_(0)
+
+
+def chained(names: str, left: Any, right: Any, *later: Callable[[], Any]) -> Any:
+    name, _, rest = names.partition(" ")
+    if type(left) in IMMUTABLE and type(right) in IMMUTABLE and name in _MIRRORED:
+        result = getattr(operator, name)(left, right)
+    else:
+        result = (
+            binary(name, left, right)
+            if name in _MIRRORED
+            else getattr(operators, name)(left, right)
+        )
+    if not later:
+        return result
+    return operators.and_(result, lambda: chained(rest, right, later[0](), *later[1:]))
+
+
+def in_place(name: str, left: Any, right: Any) -> Any:
+    if type(left) is choices.Choice:
+        return choices.dispatch(left, lambda option: in_place(name, option, right))
+    if method := in_python(left, f"__i{name}__"):
+        result = method(right)
+        return binary(name, left, right) if result is NotImplemented else result
+    if class_attribute(type(left), f"__i{name}__") is None:
+        return binary(name, left, right)
+    return failures.unless_raised(
+        lambda: getattr(operator, f"__i{name}__")(branching.touch(left), right)
+    )
+
+
+def attribute(value: Any, name: str) -> Any:
+    if local.session is None:
+        return getattr(value, name)
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: attribute(option, name))
+    found = class_attribute(type(value), name)
+    if type(found) is property and type(found.fget) is FunctionType:
+        if not calls.is_framework(found.fget):
+            try:
+                return calls.callee(found.fget)(value)
+            except AttributeError:
+                if (fallback := special(value, "__getattr__")) is None:
+                    raise
+            return fallback(name)
+    if hasattr(found, "attrname"):  # A cached property stores its value.
+        branching.touch(value)
+    return choices.bound(getattr(value, name))
+
+
+def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
+    """Set an attribute, or with no `new` delete it."""
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: set_attribute(option, name, new))  # type: ignore[no-any-return]
+    given = () if new is _MISSING else (new,)
+    if method := in_python(value, "__setattr__" if given else "__delattr__"):
+        return method(name, *given)  # type: ignore[no-any-return]
+    found = class_attribute(type(value), name)
+    if type(found) is property and (accessor := found.fset if given else found.fdel):
+        return calls.callee(accessor)(value, *given)  # type: ignore[no-any-return]
+    calls.touch_state(value)
+    return setattr(value, name, new) if given else delattr(value, name)
+
+
+def getitem(container: Any, key: Any) -> Any:
+    kind, session = type(container), local.session
+    if session is None or (
+        type(key) in _PLAIN_KEYS and kind in _PLAIN and not session.interpret_all
+    ):
+        return container[key]
+    if method := in_python(container, "__getitem__"):
+        return method(key)
+    if isinstance(container, dict) and hasattr(kind, "__missing__"):
+        branching.touch(container)
+    return indexing.getitem(container, key)
+
+
+_PLAIN, _PLAIN_KEYS = frozenset({list, tuple, str, bytes}), frozenset({int, str})
+
+
+class Target:
+    """Stands for the object in `x.a = ...`, `x[i] += ...` and `del x[i]`."""
+
+    __slots__ = ("value",)
+
+    def __getattribute__(self, name: str) -> Any:
+        return branching.touch(attribute(_unwrap(self), name))
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        failures.unless_raised(lambda: set_attribute(_unwrap(self), name, new))
+
+    def __delattr__(self, name: str) -> None:
+        failures.unless_raised(lambda: set_attribute(_unwrap(self), name))
+
+    def __getitem__(self, key: Any) -> Any:
+        return branching.touch(getitem(_unwrap(self), key))
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        value = _unwrap(self)
+        if method := in_python(value, "__setitem__"):
+            method(key, new)
+        else:
+            failures.unless_raised(lambda: indexing.setitem(value, key, new))
+
+    def __delitem__(self, key: Any) -> None:
+        value = _unwrap(self)
+        if method := in_python(value, "__delitem__"):
+            method(key)
+        else:
+            calls.callee(operator.delitem)(value, key)
+
+
+_unwrap, _wrap = Target.value.__get__, Target.value.__set__  # type: ignore[attr-defined]
+
+
+def target(value: Any) -> Any:
+    session = local.session
+    if session is None or not session.sees_tensors:
+        return value
+    proxy = Target()
+    _wrap(proxy, value)
+    return proxy
+
+
+class _Stepped:
+    """An iterator whose `__next__` is the user's."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.iterator = iterator
+
+    def __iter__(self) -> "_Stepped":
+        return self
+
+    def __next__(self) -> Any:
+        return calls.callee(special(self.iterator, "__next__"))()
+
+
+def iterable(value: Any) -> Any:
+    session = local.session
+    if session is None or not (session.sees_tensors or type(value) is sequences.Range):
+        return value
+    if type(value) is not _Stepped and (method := in_python(value, "__iter__")):
+        value = made(method())
+        if in_python(value, "__next__"):
+            return _Stepped(value)
+    return sequences.iterable(value)
+
+
+def iterate(value: Any) -> Iterator[Any]:
+    return iter(iterable(value))  # type: ignore[no-any-return]
+
+
+def made(value: Any) -> Any:
+    """Note an object that nothing else refers to as new, so that it is not carried as state."""
+    session = local.session
+    if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
+        if sys.getrefcount(value) <= _ALONE and not session.backend.is_tensor(value):
+            session.journal.adopt(value)
+    return value
+
+
+def _references(value: Any) -> int:
+    return sys.getrefcount(value)
+
+
+_ALONE = _references([])
