@@ -205,8 +205,8 @@ def short_circuit(value: Any, rest: Thunk, stop_if: bool) -> Any:
     test = truth(value)
     if type(value) is numbers.Number and value.kind is bool:
         value = stop_if
-    arms = [Inert(lambda: _narrowed(value, stop_if)), rest]
-    return branch(test, *(arms if stop_if else arms[::-1]))
+    stop = Inert(lambda: _narrowed(value, stop_if))
+    return branch(test, stop, rest) if stop_if else branch(test, rest, stop)
 
 
 def _narrowed(value: Any, is_true: bool) -> Any:

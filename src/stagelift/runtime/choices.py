@@ -30,7 +30,7 @@ class Choice(Staged):
         dispatch(self, lambda value: setattr(branching.touch(value), name, new))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(dispatch(self, tuple))
+        return iter(list(dispatch(self, tuple)))
 
     def __repr__(self) -> str:
         return text.defer(repr, self)
@@ -47,7 +47,7 @@ class Choice(Staged):
             "give it one type on every path, or choose in converted code before the call.",
         )
 
-    __bool__ = __index__ = __float__ = __len__ = __hash__ = __call__ = _needs_value  # type: ignore[assignment]
+    __bool__ = __index__ = __float__ = __len__ = __hash__ = __call__ = _needs_value
 
 
 def _lifted(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -114,3 +114,10 @@ def bound(value: Any) -> Any:
     if len(options) > 1 and all(option is not UNBOUND for _, option in options):
         return value
     return dispatch(value, lambda option: option)
+
+
+def spread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """`function(*arguments)`, for each option of the first choice among them."""
+    i = [type(argument) for argument in arguments].index(Choice)
+    before, after = arguments[:i], arguments[i + 1 :]
+    return dispatch(arguments[i], lambda option: function(*before, option, *after))

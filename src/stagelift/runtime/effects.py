@@ -48,7 +48,8 @@ def print_(*values: Any, **options: Any) -> None:
         del options["file"]  # The streams may be redirected by the time the graph runs.
 
     def emit(*values: Any, **options: Any) -> None:
-        builtins.print(*values, **({"file": sys.stderr} if to_stderr else {}), **options)
+        options.setdefault("file", sys.stderr if to_stderr else sys.stdout)
+        builtins.print(*values, **options)
 
     host.call(emit, values, options, shown=True)
     return None

@@ -216,7 +216,7 @@ def setitem(container: Any, key: Any, value: Any) -> None:
 def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     index = _position(key, sequences.length(items), "list assignment")
     stacked, backend = layout.stack([*items, value]), current().backend
-    last = (numbers.Number(stacked.length, int) - 1).tensor  # type: ignore[operator]
+    last = (numbers.Number(stacked.length, int) - 1).tensor
     at = numbers.tensor_of(index, int)
     buffers = [backend.put(b, at, backend.take(b, last))[:-1] for b in stacked.buffers]
     items[:] = [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)]

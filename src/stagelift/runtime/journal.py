@@ -133,7 +133,7 @@ class Content:
             base = native_base(holder)
             return cls(dict, tuple(base.keys(holder)), tuple(base.values(holder)))
         kind = list if isinstance(holder, list) else deque
-        return cls(kind, None, tuple(kind.__iter__(holder)))  # type: ignore[attr-defined]
+        return cls(kind, None, tuple(kind.__iter__(holder)))
 
     def same(self, other: "Content") -> bool:
         return (

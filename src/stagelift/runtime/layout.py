@@ -67,7 +67,7 @@ def leaves(source: "forms.Form", target: "forms.Form") -> list[Any]:
         return [numbers.test_of(source.value)]
     if isinstance(target, forms.Run):
         return _run_leaves([source], target)
-    assert isinstance(source, forms.Node)
+    assert isinstance(source, forms.Node) and isinstance(target, forms.Node)
     fixed = forms.fixed_length(target) if forms.is_list(target) else len(target.children)
     pairs = zip(source.children[:fixed], target.children[:fixed], strict=True)
     found = [leaf for child, form in pairs for leaf in leaves(child, form)]
@@ -164,7 +164,7 @@ def _run_leaves(tail: list["forms.Form"], target: "forms.Run") -> list[Any]:
     """Pack elements and segments, one after another, into the buffers of `target`."""
     session, rows = current(), specs(target.element)
     backend = session.backend
-    pieces = [
+    pieces: list[Any] = [
         f.value if type(f.value) is forms.Segment else leaves(f, target.element) for f in tail
     ]
 

@@ -163,7 +163,7 @@ class Loop:
         # key -> (its form in the graph, before the loop, after a trip)
         state: dict[Any, tuple[forms.Form, forms.Form, forms.Form]] = {}
         for slot, form in carried.items():
-            before = forms.Same(slot.get())
+            before: forms.Form = forms.Same(slot.get())
             state[slot] = form, before, outcome.form(slot, before)
         for key, after in outcome.forms.items():
             if key is RESULT or key in state:

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -32,6 +32,11 @@ class Number(Staged):
         self.bounds = (0, 1) if kind is bool else bounds
         self.mixed = mixed  # a narrower kind on some paths
 
+    if TYPE_CHECKING:  # The binary operators are added below.
+
+        def __sub__(self, other: Any) -> Any: ...
+        def __floordiv__(self, other: Any) -> Any: ...
+
     def operand(self, other: Tensor | None = None) -> Tensor:
         return current().backend.as_operand(self.tensor, other)
 
@@ -46,7 +51,7 @@ class Number(Staged):
             "`stagelift.host_call`.",
         )
 
-    __bool__ = __index__ = __int__ = __float__ = __hash__ = __array__ = _needs_value  # type: ignore[assignment]
+    __bool__ = __index__ = __int__ = __float__ = __hash__ = __array__ = _needs_value
 
     def __repr__(self) -> str:
         return text.defer(repr, self)
@@ -95,7 +100,7 @@ class Number(Staged):
         if self.kind is not float and digits >= 0:
             return +self
         scale = 10.0**digits
-        rounded = _unary("rint", binary("mul", self, scale), _ANY) / scale  # type: ignore[operator]
+        rounded = binary("truediv", _unary("rint", binary("mul", self, scale), _ANY), scale)
         return rounded if self.kind is float else to_int(rounded, "rint")
 
     @property

@@ -55,7 +55,7 @@ class Range(Staged):
         else:
             span, size = (stop_high - low if step > 0 else high - stop_low), abs(step)
         if type(step) is int and step == 1:
-            trips = numbers.Number(_unchecked("subtract", stop, start), int)
+            trips: Any = numbers.Number(_unchecked("subtract", stop, start), int)
         else:
             trips = -(numbers.Number(_unchecked("subtract", start, stop), int) // step)
         limit = max(0, math.ceil(span / size)) if math.isfinite(span) else math.inf
@@ -156,7 +156,7 @@ def counting(start: Any = 0, step: Any = 1) -> Cursor:
 
 
 _RANGE_ITERATORS = {type(iter(range(size))) for size in (1, 1 << 99)}
-_FORWARD = {type(iter([])), type(iter(()))}
+_FORWARD: set[type] = {type(iter([])), type(iter(()))}
 _BACKWARD = {type(reversed([])), reversed}
 
 
@@ -202,7 +202,7 @@ def _zipped(described: list[Cursor | None]) -> Cursor | None:
     if not parts or len(parts) < len(described):
         return None
     sizes = [part.length for part in parts if part.length is not None]
-    size = sizes[0] if sizes else None
+    size: Any = sizes[0] if sizes else None
     for other in sizes[1:]:
         if is_staged(size) or is_staged(other):
             limit = min(numbers.bounds_of(size)[1], numbers.bounds_of(other)[1])

@@ -23,7 +23,7 @@ class Text(str):
             "print, log or raise it as it is, or build it inside `stagelift.host_call`.",
         )
 
-    __eq__ = __ne__ = __lt__ = __gt__ = __hash__ = __len__ = _inspected  # type: ignore[assignment]
+    __eq__ = __ne__ = __lt__ = __gt__ = __hash__ = __len__ = _inspected
     __iter__ = __getitem__ = __contains__ = __float__ = __int__ = _inspected
     split = find = index = count = startswith = endswith = encode = partition = _inspected
 

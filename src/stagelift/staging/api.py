@@ -132,9 +132,9 @@ def to_source(function: Any) -> str:
     while type(function) is not FunctionType or function.__code__ is WRAPPER_CODE:
         inner = (getattr(function, n, None) for n in ("__func__", "func", "__wrapped__", "forward"))
         call = (
-            vars(type(function)).get("__call__")
-            if type(function) is not type
-            else function.__init__
+            vars(function).get("__init__")
+            if isinstance(function, type)
+            else type(function).__call__
         )
         found = next(filter(callable, inner), call)
         if not callable(found) or type(found) is type(object.__init__):

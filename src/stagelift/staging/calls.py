@@ -349,7 +349,7 @@ def touch_state(value: Any) -> None:
 
 
 def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> None:
-    """Code that is not converted does not announce its writes, so all that it is given is watched."""
+    """Code that is not converted announces no writes, so all that it is given is watched."""
     session = current()
     assert session.journal is not None
     python = getattr(function, "__func__", function)

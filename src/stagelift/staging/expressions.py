@@ -15,13 +15,12 @@ LOAD, STORE = ast.Load(), ast.Store()
 VALUE, FRAME, _EMIT, _ITEM = "sl_value__", "sl_frame__", "sl_emit__", "sl_item__"
 CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted"})
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
-    **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitAnd: "and"},
-    **{ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift"},
-    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
-    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
-}
+_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
+_OPERATORS |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
+_OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "invert"}
+_OPERATORS |= {ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos"}
+_OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
 
 
@@ -40,7 +39,7 @@ def hook(name: str, node: Any, *arguments: ast.expr) -> ast.Call:
 
 
 def changed(node: Any, **fields: Any) -> Any:
-    copy = type(node).__new__(type(node))
+    copy = node.__new__(type(node))
     copy.__dict__ = node.__dict__ | fields
     return copy
 

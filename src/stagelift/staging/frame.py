@@ -130,8 +130,10 @@ class Frame(Positioned):
     def guarded(self, action: Callable[[], Any], nodes: Iterable[ast.AST], onward: Onward) -> None:
         """Run `action`, which may assign what `nodes` do, on the paths that have not exited."""
         stop = self.flag(self.stop)
+        if stop is False:
+            action()
         if type(stop) is bool:
-            return None if stop else action()  # type: ignore[no-any-return]
+            return
 
         def skip() -> None:
             for slot in self.exits[:3]:
@@ -143,7 +145,6 @@ class Frame(Positioned):
             action()
 
         branching.branch(stop, branching.Inert(skip), go_on, Live(self, nodes, onward))
-        return None
 
     def following(self, node: ast.AST) -> Sequence[Step]:
         graph = self.plan.accesses.graph

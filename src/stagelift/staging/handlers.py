@@ -129,9 +129,10 @@ def _try_except(frame: "Interpreter", node: ast.Try) -> None:
 
     def handler_for(error: BaseException) -> ast.ExceptHandler | None:
         for handler in node.handlers:
+            kinds = BaseException if handler.type is None else frame.value(handler.type)
             try:
                 raise error
-            except BaseException if handler.type is None else frame.value(handler.type):
+            except kinds:
                 return handler
             except BaseException:
                 continue

@@ -187,10 +187,9 @@ def in_loop() -> bool:
     )
 
 
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq setattr"
 _UNSEEN_BY_NATIVE_CODE = frozenset(
-    f"__{prefix}{name}__"
-    for name in "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq setattr".split()  # noqa: SIM905
-    for prefix in ("", "r", "i")
+    f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")
 )
 
 

@@ -47,7 +47,7 @@ class Interpreter(Frame):
             raise refuse(
                 "a `break`, `continue` or `return` that follows a traced condition leaves a "
                 "statement in a generator, an `except` block or a `finally` block",
-                "set a flag and act on it outside that block, or return a list in place of yielding.",
+                "set a flag and act on it outside that block, or return a list.",
             )
         return None
 
@@ -117,7 +117,8 @@ class Interpreter(Frame):
             variables = (
                 None if type(test) is bool else Live(self, [node], lambda: self.following(node))
             )
-            branching.branch(test, *map(self._staying_at(node), (then, otherwise)), variables)
+            stay = self._staying_at(node)
+            branching.branch(test, stay(then), stay(otherwise), variables)
 
         self.then(node, run)
 

@@ -10,7 +10,7 @@ from stagelift.staging.expressions import STORE, Rewriter, at, changed, hook, su
 from stagelift.staging.plan import MARK, Plan, Site
 
 _HANDS_OVER = (ast.If, ast.While, ast.For, ast.With, ast.Try, ast.Match, ast.Assert)
-_MARKED = re.compile(r"""\\*(['"])\\+ufdd2(\w+)\\*\1""")
+_MARKED = re.compile(rf"""(['"]){MARK}(\w+)\1""")
 
 
 def has_options(loop: ast.For | ast.While) -> bool:
@@ -35,7 +35,10 @@ class NativeForm(Rewriter):
 
     def function(self, interpreted: bool = False) -> Any:
         plan, node = self.plan, self.plan.node
-        place = at(node) | {"end_lineno": node.lineno, "end_col_offset": node.col_offset}
+        place: dict[str, Any] = at(node) | {
+            "end_lineno": node.lineno,
+            "end_col_offset": node.col_offset,
+        }
         anchor = ast.Pass(**place)
         variables = [name for name in (*plan.locals, *plan.free) if name.isidentifier()]
         body: list[ast.stmt]
@@ -52,7 +55,7 @@ class NativeForm(Rewriter):
             body = self.block(plan.body)
             if any(isinstance(site.node, ast.stmt) and site.zone is None for site in self.sites):
                 cells = self.cells(anchor, [*variables, *map(_held, range(self._held))])
-                done = [ast.Return(None, **place)]
+                done: list[ast.stmt] = [ast.Return(None, **place)]
                 body = [ast.Try(body, [self._catch(anchor, anchor)], done, [], **place)]
                 body.append(ast.Return(hook("resume", anchor, cells), **place))
         # Never run: these keep each variable in the scope that it had.

@@ -413,14 +413,10 @@ def _setattr(value: Any, name: str, new: Any) -> None:
 
 @overrides(*mathematics.MATH)
 def _math(original: Any, *arguments: Any) -> Any:
-    for i, argument in enumerate(arguments):
-        if type(argument) is choices.Choice:
-            return choices.dispatch(
-                argument, lambda v, i=i: _math(original, *arguments[:i], v, *arguments[i + 1 :])
-            )  # type: ignore[misc]
-    return (mathematics.MATH[original] if host.holds_staged(arguments, 50) else original)(
-        *arguments
-    )
+    if choices.Choice in map(type, arguments):
+        return choices.spread(functools.partial(_math, original), arguments)
+    traced = host.holds_staged(arguments, 50)
+    return (mathematics.MATH[original] if traced else original)(*arguments)
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -451,7 +447,7 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
             return indexing.pop(receiver)
         raise refuse(
             f"`{name}` is called on a list whose length depends on a traced value",
-            "use `append`, `extend`, `pop`, `len`, indexing or a loop, or an array of a fixed size.",
+            "use `append`, `extend`, `pop`, `len`, indexing or a loop, or a fixed-size array.",
         )
     elif name == "sort" and type(receiver) is list:
         branching.touch(receiver)[:] = _sorted(receiver, **options)

@@ -80,7 +80,7 @@ def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
     if parts is None:
         return False
     pairs = zip(children, parts, strict=True)
-    return _all([lambda p=p, v=v: _matches(frame, p, v) for p, v in pairs])  # type: ignore[misc]
+    return _all([lambda p=p, v=v: _matches(frame, p, v) for p, v in pairs])
 
 
 def _one_level(rewriter: Rewriter, pattern: Any) -> list[ast.stmt]:

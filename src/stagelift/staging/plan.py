@@ -17,7 +17,7 @@ from stagelift.source import compile_nested, mangle, source_of
 
 # Generated code names the runtime's objects by string constants with this mark, which `link`
 # replaces. So it adds no global or closure variable, and shares the original's.
-MARK = "\ufdd2"
+MARK = "⁂sl⁂"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -86,7 +86,7 @@ class Plan:
 def link(code: CodeType, find: Callable[[str], Any]) -> CodeType:
     def linked(constant: Any) -> Any:
         if type(constant) is str and constant.startswith(MARK):
-            return find(constant[1:])
+            return find(constant.removeprefix(MARK))
         return link(constant, find) if type(constant) is CodeType else constant
 
     return code.replace(co_consts=tuple(map(linked, code.co_consts)))

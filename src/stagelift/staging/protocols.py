@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -89,17 +90,14 @@ def _compare_items(name: str, left: Any, right: Any) -> Any:
         equal = operators.equal(left, right)
         return equal if name == "eq" else operators.not_(equal)
 
-    def from_(i: int) -> Any:
-        while i < min(len(left), len(right)):
-            same = left[i] is right[i] or truth(binary("eq", left[i], right[i]))
-            if same is not True:
-                return branching.branch(
-                    same,
-                    lambda: from_(i + 1),
-                    lambda: operators.as_bool(binary(name, left[i], right[i])),  # noqa: B023
-                )
-            i += 1
+    def from_(start: int) -> Any:
+        for i in range(start, min(len(left), len(right))):
+            if (same := left[i] is right[i] or truth(binary("eq", left[i], right[i]))) is not True:
+                return branching.branch(same, partial(from_, i + 1), partial(decide, i))
         return getattr(operator, name)(len(left), len(right))
+
+    def decide(i: int) -> Any:
+        return operators.as_bool(binary(name, left[i], right[i]))
 
     return from_(0)
 

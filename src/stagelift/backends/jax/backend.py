@@ -198,7 +198,7 @@ class JaxBackend(Backend):
         if package not in self.packages or not jax.tree_util.is_tree_node(type(value)):
             return None
         children, tree = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
-        return Parts(tree, children, tree.unflatten)
+        return Parts(tree, children, functools.partial(jax.tree.unflatten, tree))
 
 
 BACKEND = JaxBackend()
