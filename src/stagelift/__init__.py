@@ -12,8 +12,10 @@ from stagelift.errors import StagingError as StagingError
 
 if TYPE_CHECKING:
     from stagelift.caching.checkpointing import checkpoint as checkpoint
+    from stagelift.editing import edit as edit
     from stagelift.identity import fingerprint as fingerprint
     from stagelift.identity import register_digest as register_digest
+    from stagelift.reports.explanation import explain as explain
     from stagelift.runtime.backend import Backend as Backend
     from stagelift.runtime.backend import register_backend as register_backend
     from stagelift.staging.api import convert as convert
@@ -26,7 +28,9 @@ __version__ = "0.1.0"
 
 # Public names load on first use, so that `import stagelift` costs next to nothing.
 _HOMES: dict[str, str] = {
+    "explain": "reports.explanation",
     "checkpoint": "caching.checkpointing",
+    "edit": "editing",
     "fingerprint": "identity",
     "register_digest": "identity",
     "Backend": "runtime.backend",

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stagelift.cli import cache, fingerprint
+from stagelift.cli import cache, check, explain, fingerprint, graph
 from stagelift.errors import StageliftError
 
 app = typer.Typer(
@@ -13,6 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(explain.explain)
+app.command()(check.check)
+app.command()(graph.graph)
 app.command()(fingerprint.fingerprint)
 app.add_typer(cache.app, name="cache")
 

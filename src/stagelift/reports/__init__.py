@@ -1,0 +1,1 @@
+"""What static types say about staging: `explain`, `check` and `graph`."""

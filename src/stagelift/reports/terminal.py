@@ -1,0 +1,62 @@
+"""A report for a terminal. Source goes in as text, never as markup."""
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from stagelift.reports import outline
+
+if TYPE_CHECKING:
+    from stagelift.reports.explanation import Listing, Report
+
+_STYLES = {"staged": "bold green", "python": "blue", "unknown": "yellow"}
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if code != ord("\n")}
+
+
+def render(report: "Report") -> Text:
+    text = Text(no_wrap=True)
+    for listing in report.listings:
+        text.append(listing.name, "bold")
+        text.append(f"  {listing.filename}:{min(listing.lines)}\n", "dim")
+        _source(text, report, listing)
+        for scope, types in listing.scopes.items():
+            text.append(f"\n  Types in {scope}\n", "bold")
+            width = max(map(len, types))
+            for name, type_ in types.items():
+                text.append(f"    {name:{width}}  ")
+                text.append(f"{type_}\n", _STYLES[type_.verdict].removeprefix("bold "))
+        text.append("\n")
+    text.append(outline.summary(report))
+    text.plain = text.plain.translate(_CONTROLS)  # Source must not drive the terminal.
+    return text
+
+
+def _source(text: Text, report: "Report", listing: "Listing") -> None:
+    width = len(str(max(listing.lines)))
+    for row in outline.rows(report, listing):
+        label = (
+            f"{row.verdict} {row.branches[0].kind if row.branches else 'call'}"
+            if row.verdict
+            else ""
+        )
+        style = _STYLES[row.verdict] if row.verdict else ""
+        text.append(f"  {row.number:>{width}} ", "dim")
+        text.append(f"{label[:15]:15}", style if row.branches else f"{style} not bold dim")
+        text.append(f"│ {row.source}".rstrip() + "\n")
+        margin = " " * (width + 18) + "│ " + " " * (len(row.source) - len(row.source.lstrip()))
+        notes = []
+        for site in row.branches:
+            if site is not row.branches[0] or site.verdict != row.verdict:
+                notes.append(f"{site.kind} `{site.text}`: {site.verdict}")
+            if site is row.branches[0] or site.why != row.branches[0].why:
+                notes += [outline.located(reason, site) for reason in site.why]
+            if site.carries:
+                notes.append(f"carries {', '.join(site.carries)}")
+        if len({site.verdict for site in row.calls}) > 1 or row.branches:
+            notes += [", ".join(f"{c.text}(): {c.verdict}" for c in row.calls)] * bool(row.calls)
+        for note in notes:
+            text.append(margin)
+            text.append(f"  · {note}\n", "dim")
+        for finding in row.findings:
+            text.append(margin)
+            text.append(f"  ! {finding.code} {finding.message}. {finding.remedy}\n", "red")
