@@ -195,6 +195,8 @@ def interpret(site: Site, holder: Any) -> Any:
     if (journal := frame.session.journal) is not None:
         for name in frame.cells.keys() & site.plan.locals:
             journal.born[id(frame.cells[name])] = frame.cells[name]
+        if keywords := site.plan.node.args.kwarg:
+            journal.adopt(frame.slot(keywords.arg).get())
     return frame.finish()
 
 

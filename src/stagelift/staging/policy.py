@@ -78,6 +78,8 @@ def owner_of_function(function: FunctionType) -> Owner:
         return Owner.EXCLUDED
     if not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen ")):
         return Owner.USER
+    if function.__qualname__.startswith("PurePath."):
+        return Owner.EXCLUDED
     if package in _WORLD or (
         package in ("numpy", "json") and function.__name__ in _WORLD_FUNCTIONS
     ):
@@ -97,7 +99,8 @@ def owner_of_native(function: Any) -> Owner:
     elif hasattr(function, "__objclass__"):
         module = function.__objclass__.__module__
     else:
-        module = getattr(receiver, "__name__", None) or type(function).__module__
+        named = getattr(receiver, "__name__", None) or getattr(function, "__module__", None)
+        module = named or type(function).__module__
     package = package_of(module).lstrip("_")
     if package in current().backend.packages:
         return Owner.FRAMEWORK

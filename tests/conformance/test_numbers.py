@@ -1,0 +1,81 @@
+"""Python numbers that depend on traced values keep Python's meaning."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.targets import outcome, stage
+
+
+def test_flags_and_types(agrees):
+    @agrees(2.0, 0.5, -1.0)
+    def _(xp, x):
+        a = b = False
+        n = 0
+        if x > 0:
+            a, n = True, 1
+        if x > 1:
+            b = True
+        kinds = isinstance(n, int), isinstance(n, float), type(a) is bool, isinstance(n / 2, float)
+        return a + b, -a, a is True, b is not False, a & b, ~n, kinds
+
+
+def test_division_and_powers(agrees):
+    @agrees((7, 2), (-7, 2), (7, -2), (-7, -2), (7, 0))
+    def _(xp, a, b):
+        a, b = int(a), int(b)
+        return a // b, a % b, a / b, a**b, float(a) // b, float(a) % b, a << 2, a >> 1
+
+
+def test_sequences_at_a_traced_index(agrees):
+    @agrees(0, 2, -1, -3, 3, -4)
+    def _(xp, i):
+        i = int(i)
+        cells, grid = [0.0, 0.0, 0.0], [[1, 2], [3, 4], [5, 6]]
+        cells[i] += 1.5
+        return (10, 20, 30)[i], np.array([0.5, 1.5, 2.5], np.float32)[i], cells, grid[i][i % 2]
+
+
+def test_dict_at_a_traced_key(agrees):
+    @agrees(1, 5, 2)
+    def _(xp, k):
+        rates = {1: 0.5, 5: 2.0}
+        return rates.get(int(k) + 4, -1.0), rates[int(k)]
+
+
+@pytest.mark.parametrize(
+    "grow", [lambda n: n * 1000, lambda n: n + n, lambda n: n << 9, lambda n: n**3 + 1]
+)
+def test_integers_never_wrap(target, grow):
+    def program(xp, steps):
+        n = 1
+        for _ in range(steps):
+            n = grow(n)
+        return n
+
+    graph = stage(target, program, (2,))
+    assert outcome(target, graph, (2,)).values == [grow(grow(1))]
+    assert outcome(target, graph, (70,)).error is not None
+
+
+def test_math_functions(agrees):
+    @agrees(0.5, 2.5, -1.0)
+    def _(xp, x):
+        rounded = (
+            math.floor(x),
+            math.ceil(x),
+            math.trunc(float(x)),
+            math.isnan(x),
+            math.copysign(2, x),
+        )
+        mixed = math.hypot(x, 2), math.isclose(x, 0.5), math.gcd(int(x * 4), 6), math.fsum([x, 1])
+        return math.sqrt(x), math.log(x, 2), math.exp(x), math.atan2(x, 1), rounded, mixed
+
+
+def test_numpy_functions(agrees):
+    @agrees([1.0, -2.0], [3.0, 4.0])
+    def _(xp, x):
+        if np.linalg.norm(x) > 3:
+            x = np.clip(x, 0, 3.5)
+        return np.sum(np.abs(x)), np.where(x > 0, x, 0.0), np.maximum(x, 1.0)
