@@ -32,6 +32,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[jax,torch,tensorflow,remote,test]"
+	$(BIN)/pip install -q --no-deps timm  # Its torchvision needs a CUDA build of torch.
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test

@@ -70,7 +70,7 @@ class Accesses:
                 # A walrus that is the step's whole test, or its first operand, always binds.
                 if node is not _first_evaluated(step):
                     conditional.add(node.target)
-            elif type(node) is ast.Call and getattr(node.func, "id", None) in _CONSUMERS:
+            elif type(node) is ast.Call and getattr(node.func, "id", None) in CONSUMERS:
                 consumed.update(node.args[:1])
             elif node is not bare and (name := bound_name(node)):
                 kind: WriteKind = "bind"
@@ -96,7 +96,7 @@ class Accesses:
         self.captured.update(writes, (read.id for read in reads))
 
 
-_CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set"})
+CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set"})
 
 
 def _first_evaluated(step: Step) -> ast.AST | None:
