@@ -3,11 +3,19 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from stagelift.identity.canonical import form_of
 from stagelift.identity.origins import is_users, package_of_callable
 from stagelift.identity.snapshot import INCURIOUS
+
+Pick = Callable[[tuple[Any, ...]], object]
+
+
+class _Plan(NamedTuple):
+    picks: dict[str, Pick]  # by label: how to take the argument from a call's values
+    keywords: frozenset[str]
 
 
 class Binder:
@@ -24,32 +32,53 @@ class Binder:
                 f"the parameters are {', '.join(parameters) or 'none'}"
             )
         self._ignore = frozenset(ignore)
-        self._labels = {name: f"argument `{name}`" for name in parameters if name not in ignore}
-        # Which ones are ignored is part of the key, as two caches of a function can differ there.
-        self._ignored = tuple(i for i, name in enumerate(parameters) if name in ignore)
         self._is_faithful = _passes_calls_on(function)
+        self._plans: dict[tuple[object, ...], _Plan] = {}
 
     def bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, object], frozenset[str]]:
         """The arguments by label, and the keywords that name no parameter."""
+        shape = len(args), *kwargs
+        if (plan := self._plans.get(shape)) is None:
+            plan = self._plans[shape] = self._plan(len(args), tuple(kwargs))
+        values = (*args, *kwargs.values()) if kwargs else args
+        return {label: pick(values) for label, pick in plan.picks.items()}, plan.keywords
+
+    def _plan(self, count: int, names: tuple[str, ...]) -> _Plan:
+        """Bind positions in place of values, once for all calls of this shape."""
+        places = {name: count + offset for offset, name in enumerate(names)}
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind(*range(count), **places).arguments
         except TypeError:  # A decorator supplies some, or the call is about to fail.
-            kept = {name: value for name, value in kwargs.items() if name not in self._ignore}
-            return {"arguments": [args, kept]}, frozenset(kwargs)
-        bound.apply_defaults()
-        values, keywords = bound.arguments, frozenset[str]()
-        if self._rest is not None:
-            extra = {k: v for k, v in values[self._rest].items() if k not in self._ignore}
-            values[self._rest], keywords = tuple(extra.items()), frozenset(extra)
-        arguments = {label: values[name] for name, label in self._labels.items()}
-        if self._ignored:
-            arguments["arguments that are ignored"] = str(self._ignored)
-        if not self._is_faithful:
-            arguments["arguments' order"] = str((len(args), *kwargs))
-            keywords = frozenset(kwargs)
-        return arguments, keywords
+            whole: dict[str, Pick] = {
+                "arguments": itemgetter(slice(count)),
+                "keywords": self._pairs(places),
+            }
+            return _Plan(whole, frozenset(names) - self._ignore)
+        picks: dict[str, Pick] = {}
+        for name, parameter in self._signature.parameters.items():
+            if name in self._ignore:
+                pick = _constant(b"stagelift: ignored")
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                pick = itemgetter(slice(count - len(bound.get(name, ())), count))
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                pick = self._pairs(bound.get(name, {}))
+            else:
+                pick = itemgetter(bound[name]) if name in bound else _constant(parameter.default)
+            picks[f"argument `{name}`"] = pick
+        if self._is_faithful:
+            return _Plan(picks, frozenset(bound.get(self._rest or "", ())) - self._ignore)
+        picks["arguments' order"] = _constant(str((count, *names)))
+        return _Plan(picks, frozenset(names))
+
+    def _pairs(self, places: dict[str, int]) -> Pick:
+        kept = [(name, place) for name, place in places.items() if name not in self._ignore]
+        return lambda values: tuple((name, values[place]) for name, place in kept)
+
+
+def _constant(value: object) -> Pick:
+    return lambda _: value
 
 
 def _passes_calls_on(function: Any) -> bool:

@@ -8,9 +8,10 @@ import math
 import os
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from blake3 import blake3
@@ -23,7 +24,7 @@ from stagelift.caching.locks import POLL_SECONDS
 from stagelift.caching.misses import changed_labels, describe, function_name
 from stagelift.caching.quantities import parse_duration, parse_size
 from stagelift.caching.reads import Recording, current
-from stagelift.caching.store import Location, open_store, resolve
+from stagelift.caching.store import Location, Store, open_store, resolve
 from stagelift.errors import CacheWarning
 from stagelift.identity import Snapshot
 from stagelift.identity.forms import encode
@@ -61,6 +62,8 @@ def checkpoint(
 ) -> Any:
     """Reuse a function's results until its code, arguments, globals or files change.
 
+    Applied to a function that is already cached, it changes the options that it is given.
+
     Args:
         directory: A folder or an fsspec URL. By default `STAGELIFT_CACHE_DIR`, or the user's
             cache folder.
@@ -74,31 +77,42 @@ def checkpoint(
         secret: Authenticates the entries of a shared store. By default `STAGELIFT_CACHE_SECRET`.
     """
     options = _Options(
-        resolve(directory) if directory else None,
+        open_store(resolve(directory), secret) if directory else None,
         (ignore,) if isinstance(ignore, str) else tuple(ignore),
-        () if depends_on is None else depends_on if type(depends_on) is list else [depends_on],
-        math.inf if ttl is None else parse_duration(ttl),
+        _as_tuple(depends_on),
+        None if ttl is None else parse_duration(ttl),
         refresh,
         None if max_size is None else parse_size(max_size),
         secret,
     )
-    if directory:
-        open_store(options.directory, secret).require_trust()
+    if options.store:
+        options.store.require_trust()
     return functools.partial(_wrap, options) if function is None else _wrap(options, function)
 
 
 @dataclass(frozen=True, repr=False)
 class _Options:
-    directory: str | None
+    store: Store | None  # None for the default, which the environment can change at any time
     ignore: tuple[str, ...]
-    depends_on: Iterable[object]
-    ttl: float
+    depends_on: tuple[object, ...]
+    ttl: float | None
     refresh: bool
     max_size: int | None
     secret: str | bytes | None
 
     def declared(self) -> tuple[object, ...]:
         return tuple(item() if callable(item) else item for item in self.depends_on)
+
+    def over(self, inner: "_Options") -> "_Options":
+        given: dict[str, Any] = {k: v for k, v in vars(self).items() if v or type(v) is float}
+        return replace(inner, **given)
+
+
+def _as_tuple(items: object) -> tuple[object, ...]:
+    return () if items is None else tuple(items) if isinstance(items, list | tuple) else (items,)
+
+
+_options_of: weakref.WeakKeyDictionary[object, _Options] = weakref.WeakKeyDictionary()
 
 
 def _wrap(options: _Options, function: Any) -> Any:
@@ -107,12 +121,15 @@ def _wrap(options: _Options, function: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         hint = "; name a folder as `directory=`" if isinstance(function, str | os.PathLike) else ""
         raise TypeError(f"checkpoint takes a function, not {type(function).__name__}{hint}")
+    if inspect.isfunction(function) and function in _options_of:
+        return _wrap(options.over(_options_of[function]), vars(function)["__wrapped__"])
     cached = _Cached(function, options)
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__):
         checkpointed = _asynchronous(function, cached)
     else:
         checkpointed = _synchronous(function, cached)
     cached.wrapper = functools.update_wrapper(checkpointed, function)
+    _options_of[checkpointed] = options
     if options.depends_on:
         setattr(checkpointed, DECLARED, options.declared)
     return checkpointed
@@ -155,6 +172,7 @@ class _Cached:
 
     def __init__(self, function: Any, options: _Options) -> None:
         self.function, self.options, self.name = function, options, function_name(function)
+        self.ttl = math.inf if options.ttl is None else options.ttl
         self.wrapper: object = None
         Binder(function, options.ignore)  # Refuse a wrong name where it is written.
         self._known: tuple[Snapshot, Binder] | None = None
@@ -185,7 +203,7 @@ _warned: dict[Any, Any] = {}
 class _Call:
     def __init__(self, cached: _Cached, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.cached, self.options, self.args, self.kwargs = cached, cached.options, args, kwargs
-        self.store = open_store(self.options.directory, self.options.secret)
+        self.store = cached.options.store or open_store(None, self.options.secret)
         self.digest = cached.digest(args, kwargs)
         self.key = self.digest.key
         self.result: Any = None
@@ -202,7 +220,9 @@ class _Call:
 
     def _find(self) -> Entry | None:
         entry = self.store.get(self.key)
-        if entry is None or (now := current(entry.header.reads, self.named)) == entry.header.reads:
+        if entry is None or not (entry.header.reads or self.named):
+            return entry
+        if (now := current(entry.header.reads, self.named)) == entry.header.reads:
             return entry
         self.outdated = entry.header
         earlier = self.store.get(self.key, self._slot(now))
@@ -215,7 +235,7 @@ class _Call:
             if (entry := self._find()) is None:
                 return False
             header = entry.header
-            expires = min(header.expires or math.inf, header.created + self.options.ttl)
+            expires = min(header.expires or math.inf, header.created + self.cached.ttl)
             if self.options.refresh or expires <= time.time():
                 raise UnusableEntry("was refreshed" if self.options.refresh else "had expired")
             self.result, draws = entry.value()
@@ -249,7 +269,7 @@ class _Call:
     def _save(self, recording: Recording, seconds: float) -> None:
         reads, changed = recording.finish()
         now, parts = time.time(), self.digest.parts()
-        expires = min(recording.expires, now + self.options.ttl)
+        expires = min(recording.expires, now + self.cached.ttl)
         self._tell_callers(reads, expires)
         after = self.cached.digest(self.args, self.kwargs)
         if after.key != self.key:

@@ -22,6 +22,7 @@ VERSION = 1
 _PREFIX = struct.Struct("<10sH32sII")  # magic, version, checksum, header size, section count
 _CHECKED_FROM = 44
 _ALIGNMENT = 64  # Arrays are used where they lie in the bytes that were read.
+_SMALL = 1 << 14
 _LONGEST_HEADER = 1 << 28
 
 
@@ -47,8 +48,11 @@ class Entry(NamedTuple):
     sections: list[memoryview]
 
     def value(self) -> Any:
+        data, *buffers = self.sections
+        if buffers and data.readonly:  # Arrays must be writable, and the caller's own.
+            buffers = [memoryview(bytearray(buffer)) for buffer in buffers]
         try:
-            return pickle.loads(self.sections[0], buffers=self.sections[1:])
+            return pickle.loads(data, buffers=buffers)
         except Exception as error:
             raise UnusableEntry(f"could not be unpickled ({type(error).__name__})") from error
 
@@ -103,7 +107,18 @@ def pack(header: Header, value: object, key: bytes | None) -> list[Any]:
     return [MAGIC + struct.pack("<H", VERSION) + _checksum(pieces, end, key), *pieces]
 
 
-def unpack(data: memoryview, key: bytes | None) -> Entry:
+def unpack(data: bytes | memoryview, key: bytes | None) -> Entry:
+    is_small = isinstance(data, bytes) and len(data) <= _SMALL
+    return _unpack_small(data, key) if is_small else _unpack(memoryview(data), key)
+
+
+@functools.lru_cache(maxsize=256)
+def _unpack_small(data: bytes, key: bytes | None) -> Entry:
+    """The same bytes need no second check."""
+    return _unpack(memoryview(data), key)
+
+
+def _unpack(data: memoryview, key: bytes | None) -> Entry:
     checksum, header_size, count = _prefix(data)
     if not hmac.compare_digest(checksum, _checksum([data[_CHECKED_FROM:]], len(data), key)):
         raise UnusableEntry("was damaged, or not signed with this secret" if key else "was damaged")

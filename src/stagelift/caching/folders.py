@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-import secrets
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from stagelift.identity.files import CACHE_TAG, STORE_FOLDER
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Results cached by stagelift.\n"
 _BINARY = getattr(os, "O_BINARY", 0)
 _LARGE = 1 << 20
+_TICK_SECONDS = 0.008  # File times are no finer than this.
 
 
 class File(NamedTuple):
@@ -27,15 +28,17 @@ class NotPrivate(UnusableEntry):
 
 
 def _draft_name(path: str) -> str:
-    return f"{path}.{secrets.token_hex(8)}.part"
+    return f"{path}.{os.urandom(8).hex()}.part"
 
 
-def _buffer(size: int) -> memoryview:
-    if size < _LARGE:
-        return memoryview(bytearray(size))
+def _read_large(descriptor: int, size: int) -> memoryview:
     import numpy  # Its memory is not cleared first, and comes in huge pages.
 
-    return numpy.empty(size, "u1").data
+    data = rest = numpy.empty(size, "u1").data
+    with io.FileIO(descriptor, closefd=False) as file:
+        while rest and (count := file.readinto(rest)):
+            rest = rest[count:]
+    return data[: size - len(rest)]
 
 
 class LocalFolder:
@@ -44,6 +47,7 @@ class LocalFolder:
     def __init__(self, directory: str, shared: bool = False) -> None:
         self.directory, self.shared = directory, shared
         self.root = os.path.join(directory, STORE_FOLDER)
+        self._private = os.name == "posix" and not shared
         self.file_mode = 0o666 if shared else 0o600
 
     def prepare(self, name: str) -> str:
@@ -62,18 +66,20 @@ class LocalFolder:
         with open(os.open(path, flags, self.file_mode), "wb") as file:
             file.writelines(pieces)
 
-    def read(self, name: str) -> memoryview:
+    def read(self, name: str) -> bytes | memoryview:
         path = f"{self.root}/{name}"
-        with io.FileIO(path) as file:
-            status = os.fstat(file.fileno())
-            checked = os.name == "posix" and not self.shared
-            if checked and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        descriptor = os.open(path, os.O_RDONLY | _BINARY)
+        try:
+            status = os.fstat(descriptor)
+            if self._private and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
                 raise NotPrivate("can be written by another user; a shared store needs a secret")
-            data = rest = _buffer(status.st_size)
-            while rest and (count := file.readinto(rest)):
-                rest = rest[count:]
-        with contextlib.suppress(OSError):
-            os.utime(path)
+            size = status.st_size
+            data = os.read(descriptor, size) if size < _LARGE else _read_large(descriptor, size)
+        finally:
+            os.close(descriptor)
+        if time.time() - status.st_mtime > _TICK_SECONDS:
+            with contextlib.suppress(OSError):
+                os.utime(path)
         return data
 
     def open(self, name: str) -> io.BufferedIOBase:
@@ -130,8 +136,8 @@ class RemoteFolder:
         self.system.makedirs(f"{self.root}/{name.partition('/')[0]}", exist_ok=True)
         return f"{self.root}/{name}"
 
-    def read(self, name: str) -> memoryview:
-        return memoryview(bytearray(self.system.cat_file(f"{self.root}/{name}")))
+    def read(self, name: str) -> bytes:
+        return bytes(self.system.cat_file(f"{self.root}/{name}"))
 
     def open(self, name: str) -> io.BufferedIOBase:
         file: io.BufferedIOBase = self.system.open(f"{self.root}/{name}", "rb", block_size=1 << 16)

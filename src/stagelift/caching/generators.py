@@ -46,8 +46,10 @@ def _loaded(name: str) -> Any:
     return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
-def states() -> dict[str, bytes]:
-    loaded = ((name, module) for name in _GENERATORS if (module := _loaded(name)))
+def states(libraries: Set[str], uses_packages: bool) -> dict[str, bytes]:
+    """Packages draw from NumPy and torch for their results, but from `random` only for delays."""
+    names = [n for n in _GENERATORS if (n in libraries if n == "random" else uses_packages)]
+    loaded = ((name, module) for name in names if (module := _loaded(name)))
     return {name: pickle.dumps(_GENERATORS[name].get(module), 4) for name, module in loaded}
 
 
@@ -57,12 +59,12 @@ def restore(saved: Mapping[str, bytes]) -> None:
             _GENERATORS[name].set(module, pickle.loads(state))
 
 
-def digest(name: str) -> str:
+def digest(name: str, state: bytes = b"") -> str:
     """Any draw from an unseeded generator is as good as another, so all its states are one."""
     module, generator = _loaded(name), _GENERATORS[name]
     if module is None or not generator.is_seeded(module):
         return UNSEEDED
-    return blake3(pickle.dumps(generator.get(module), 4)).hexdigest(16)
+    return blake3(state or pickle.dumps(generator.get(module), 4)).hexdigest(16)
 
 
 def is_seeded_by(name: str, words: Set[str]) -> bool:

@@ -42,8 +42,9 @@ def changed_labels(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     only_old = {old[label] for label in old.keys() - new.keys()}
     only_new = {new[label] for label in new.keys() - old.keys()}
     edited = [label for label in new if old.get(label, new[label]) != new[label]]
-    added = [label for label in new if label not in old and new[label] not in only_old]
-    return edited + added + [k for k in old if k not in new and old[k] not in only_new]
+    moved = [(k, new[k] in only_old) for k in new if k not in old]
+    moved += [(k, old[k] in only_new) for k in old if k not in new]
+    return edited + [k for k, kept in moved if not kept or k.partition(" ")[0] in _READS]
 
 
 def differences(old: Header, new: Header) -> list[str]:

@@ -72,12 +72,13 @@ class Recording:
         self.outputs: dict[str, str] = {}  # absolute path -> label
         self.logs: set[str] = set()  # absolute paths
         self.new_folders: tuple[str, ...] = ()
+        self.scratch: tuple[str, ...] = ()  # temporary files and folders of packages
         self.expires = math.inf
         self.draws: dict[str, bytes] = {}  # the states in which it left the random generators
         self._start = os.getcwd()
         self._module_count = len(sys.modules)
-        self._generators = generators.states()
-        self._generator_digests = {name: generators.digest(name) for name in self._generators}
+        self._generators = generators.states(digest.libraries, digest.uses_packages())
+        self._generator_digests = {n: generators.digest(n, s) for n, s in self._generators.items()}
 
     def _label(self, kind: str, path: str) -> str:
         """A relative path stays so, for a later call may be made from another folder."""
@@ -133,7 +134,10 @@ class Recording:
             elif not self._made(whole) and label in self.named:
                 before[label] = self.named[label]
         changed = [label for label, state in before.items() if state_of(label) != state]
-        outputs = {label: state_of(label) for label in list(self.outputs.values())}
+        kept = [
+            label for path, label in list(self.outputs.items()) if not path.startswith(self.scratch)
+        ]
+        outputs = {label: state_of(label) for label in kept}
         reads |= {label: state for label, state in outputs.items() if state != "missing"}
         reads |= {label: state_of(label) for label in self._implicit()}
         return reads | self._random_draws() | before, changed
@@ -164,10 +168,8 @@ class Recording:
 
     def _random_draws(self) -> dict[str, str]:
         reads, words = {}, self.digest.words
-        for name, state in generators.states().items():
-            # Libraries use `random` for delays and names, which do not reach their results.
-            if name == "random" and name not in self.digest.libraries:
-                continue
+        now = generators.states(self.digest.libraries, self.digest.uses_packages())
+        for name, state in now.items():
             if generators.is_seeded_by(name, words):
                 if state != self._generators.get(name):
                     self.draws[name] = state

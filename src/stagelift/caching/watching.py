@@ -13,13 +13,14 @@ from typing import Any
 
 from stagelift.caching.reads import Recording
 from stagelift.identity.files import is_system_file
-from stagelift.identity.origins import is_installed_file
+from stagelift.identity.origins import PYTHON, is_installed_file, package_of_namespace
 
 CALLER = "checkpointed"  # The name of the function of ours that calls the user's.
 
 _EVENTS = frozenset(
     {"open", "os.stat", "os.listdir", "os.scandir", "os.rename", "os.mkdir"}
     | {"os.putenv", "os.unsetenv", "sqlite3.connect", "subprocess.Popen"}
+    | {"tempfile.mkstemp", "tempfile.mkdtemp"}
 )
 _OWN_MODULES = ("stagelift.caching.", "stagelift.identity.", "stagelift.source.")
 _IMPORT_STEPS = ("_find_and_load", "_find_spec", "find_spec")
@@ -44,8 +45,10 @@ def watch(recording: Recording) -> Iterator[None]:
 
 def listeners(callee: object = None) -> list[Recording]:
     """The running calls on whose behalf this thread may be working, now or by calling `callee`."""
+    if not _running:
+        return []
     inside, me = [r for r in enclosing.get() if r in _running], threading.get_ident()
-    if not _running or me == threading.main_thread().ident:
+    if me == threading.main_thread().ident:
         return inside
     # A worker thread does not know who gave it its task, so any call that could have counts.
     owner = inside[0].owner if inside else callee
@@ -69,6 +72,12 @@ def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
     return True
 
 
+def _is_called_by_a_package(frame: FrameType | None) -> bool:
+    while frame is not None and package_of_namespace(frame.f_globals) == PYTHON:
+        frame = frame.f_back
+    return frame is not None and package_of_namespace(frame.f_globals) is not None
+
+
 def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
     if not _running or event not in _EVENTS:
         return
@@ -80,6 +89,8 @@ def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
             paths = [os.fsdecode(word) for word in words if os.path.isfile(word)]
         else:
             paths = [os.fsdecode("." if target is None else target)]
+        if event.startswith("tempfile") and not _is_called_by_a_package(sys._getframe().f_back):
+            return
         for path in paths:
             if _is_the_programs(sys._getframe(depth).f_back, path):
                 for recording in listeners():
@@ -100,6 +111,8 @@ def _tell(recording: Recording, event: str, path: str, flags: int) -> None:
         recording.read_path("file", importlib.util.source_from_cache(path))
     elif event in ("os.listdir", "os.scandir"):
         recording.read_path("listing", path)
+    elif event.startswith("tempfile"):
+        recording.scratch += (whole,)
     elif event == "os.mkdir":
         recording.new_folders += () if os.path.exists(path) else (whole + os.sep,)
     elif event == "sqlite3.connect":

@@ -18,6 +18,7 @@ _SETTLED_NS = 2 * 10**9  # A newer file can change again within one tick of its 
 _LARGEST_FOLDER_READ = 64 << 20
 _LONGEST_PATH = 4096
 _FEW = 256
+_MOST_FILLERS = 64
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _FILLED_BY_TOOLS = {"__pycache__", ".git", ".ipynb_checkpoints", STORE_FOLDER}
 _EXTENSION = re.compile(r"\.[a-zA-Z]\w{1,11}\Z")
@@ -96,7 +97,7 @@ def _is_data(folder: str, name: str) -> bool:
 
 
 def named_files(
-    strings: Collection[str], paths: Collection[str], numbers: Collection[int] = ()
+    strings: Collection[str], paths: Collection[str], arguments: Collection[object] = ()
 ) -> dict[str, str]:
     """The digest of what these values name, by labels such as "file data.csv".
 
@@ -104,8 +105,11 @@ def named_files(
     """
     found: dict[str, str] = {}
     names = {*strings, *paths}
-    for text in filter(_may_be_pattern, strings):
-        names.update(_expand(text, [*numbers, *strings, *paths] if len(strings) < _FEW else []))
+    plain = [name for name in names if "{" not in name] if len(names) <= _MOST_FILLERS else []
+    fillers = list({*arguments, *plain})
+    for text in [text for text in strings if "." in text or "~" in text]:
+        if _may_be_pattern(text):
+            names.update(_expand(text, fillers))
     files: list[str] = []
     for name in _existing("", names):
         if not os.path.isdir(name):
@@ -131,7 +135,6 @@ def _expand(text: str, fillers: list[object]) -> Iterator[str]:
     if "*" in text:
         yield from glob.glob(text, recursive=True)
     template = "{}" + text if extension.start() == 0 else re.sub(r"\{\w+", "{", text)
-    fillers = [filler for filler in fillers if "{" not in str(filler)]
     if 0 < len(fillers) ** (holes := template.count("{")) <= 4 * _FEW:
         for filling in itertools.product(fillers, repeat=holes):
             with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError):
@@ -149,16 +152,17 @@ def _is_dataset(folder: str, is_path: bool) -> bool:
 
 
 def _existing(folder: str, names: Collection[str]) -> Iterator[str]:
-    listed = None
     if len(names) > _FEW and os.access(folder or ".", os.R_OK):  # One listing spares many probes.
-        listed = {name.casefold() for name in os.listdir(folder or ".")} | {"", ".", ".."}
+        listed = {*os.listdir(folder or "."), "", ".", ".."}
+        nested = [name for name in names if "/" in name or os.sep in name]
+        names = listed.intersection(names).union(
+            name
+            for name in nested
+            if name.replace(os.sep, "/").partition("/")[0] in listed or os.path.isabs(name)
+        )
     for name in names:
         if not 0 < len(name) < _LONGEST_PATH or "\0" in name or is_system_file(name):
             continue
-        if listed is not None and not os.path.isabs(name):
-            first = name.replace(os.sep, "/").partition("/")[0]
-            if first.casefold() not in listed:
-                continue
         try:
             if os.access(os.path.join(folder, name) if folder else name, os.F_OK):
                 yield name

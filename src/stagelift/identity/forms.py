@@ -32,7 +32,7 @@ class Detail(enum.Flag):
 SIGNATURES = Detail.NAMES | Detail.PARAMETERS | Detail.ANNOTATIONS
 VARIABLES = Detail.NAMES | Detail.PARAMETERS | Detail.LOCALS
 _OBSERVERS = {
-    "__name__ __qualname__ co_name co_qualname": Detail.NAMES,
+    "__name__ __qualname__ __module__ co_name co_qualname": Detail.NAMES,
     "__doc__ getdoc": Detail.DOCSTRINGS,
     "__annotations__ get_type_hints get_annotations": SIGNATURES,
     "inspect.signature inspect.getfullargspec inspect.getcallargs": SIGNATURES,

@@ -4,6 +4,7 @@ import builtins
 import functools
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
 from collections import deque
@@ -18,9 +19,9 @@ from stagelift.identity.files import file_digest
 from stagelift.identity.forms import OBSERVED_BY, Detail, Form, Import, Reference, encode
 from stagelift.identity.guards import MISSING
 from stagelift.identity.libraries import (
-    IMMUTABLE_TYPE,
     LibraryWalker,
     is_library_class,
+    is_native_class,
     without_own_wrappers,
 )
 from stagelift.identity.origins import (
@@ -40,6 +41,7 @@ _CLASS_BOOKKEEPING = {
     *("_abc_impl", "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__"),
     *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
 }
+_QUOTED = re.compile(r"(?<!class )'(\w+)'")  # as in list["Node"]
 _MODULE_BOOKKEEPING = re.compile(r"@py.*|__(?!getattr__|all__|version__)\w+__")
 _NOTEBOOK_HISTORY = re.compile(r"In|Out|exit|quit|get_ipython|open|_+|_i*\d*|_[iod]h|_exit_code")
 
@@ -51,6 +53,7 @@ class GraphWalker(LibraryWalker):
         super().__init__(describe_input)
         self.keep = self.observed = keep
         self.functions: list[tuple[FunctionType, Form]] = []
+        self.classes: list[type] = []
         self.handed_out: set[int] = set()  # ids of functions that are used other than by a call
         self.open_to_keywords: set[int] = set()  # ids of methods, and of callees given `**`
         self.variables: list[tuple[int, str]] = []
@@ -65,7 +68,7 @@ class GraphWalker(LibraryWalker):
     # Code
 
     def code(self, value: Any, handed_out: bool = True) -> None:
-        if isinstance(value, FunctionType):
+        if type(value) is FunctionType:
             if package := package_of_namespace(value.__globals__):
                 self.library_function(value, package, handed_out)
                 return
@@ -82,7 +85,7 @@ class GraphWalker(LibraryWalker):
         elif (package := package_of_module(value.__module__)) and is_library_class(value):
             self.by_version(package, value.__module__, value.__qualname__)
             self.words.add(value.__name__)
-        elif value.__flags__ & IMMUTABLE_TYPE:  # of the user's extension module
+        elif is_native_class(value):  # of the user's extension module
             self.value((value.__qualname__, sys.modules.get(value.__module__)))
         else:
             self._later(value, self._class)
@@ -132,15 +135,22 @@ class GraphWalker(LibraryWalker):
         if Detail.NAMES in self.keep:
             self.part(
                 f"the name of {name}",
-                (self.guards.attribute(owner, "__name__"), owner.__qualname__),
+                (self.guards.attribute(owner, "__name__"), owner.__qualname__, owner.__module__),
             )
         if Detail.DOCSTRINGS in self.keep:
             self.part(f"the docstring of {name}", self.guards.attribute(owner, "__doc__"))
         if Detail.ANNOTATIONS in self.keep:
-            hints = owner.__annotations__
-            home = vars(sys.modules.get(owner.__module__, builtins))
-            quoted = [home.get(hint) for hint in hints.values() if isinstance(hint, str)]
-            self.part(f"an annotation of {name}", (hints, *quoted))
+            self.annotations(owner)
+
+    def annotations(self, owner: Any) -> None:
+        hints = inspect.get_annotations(owner)
+        home = vars(sys.modules.get(owner.__module__, builtins))
+        text = " ".join(
+            h if isinstance(h, str) else " ".join(_QUOTED.findall(repr(h))) for h in hints.values()
+        )
+        quoted = [home.get(word) for word in re.findall(r"\w+", text)]
+        label = f"an annotation of `{owner.__module__}.{owner.__qualname__}`"
+        self.part(label, (hints, *quoted), lenient=True)
 
     def _class(self, cls: type) -> None:
         name = f"`{cls.__module__}.{cls.__qualname__}`"
@@ -150,16 +160,16 @@ class GraphWalker(LibraryWalker):
         if Detail.ORDER not in self.keep:
             names.sort(key=lambda key: key if hasattr(type(members[key]), "__get__") else "")
         bases = self.guards.attribute(cls, "__bases__")
-        fields = tuple(members.get("__annotations__", ()))
-        self.emit("class", name, tuple(map(str, names)), fields)
+        self.classes.append(cls)
+        self.emit("class", name, tuple(map(str, names)))
         self.part(f"the bases of {name}", (type(cls), *bases))
         for key in names:
-            if isinstance(members[key], FunctionType):
+            if type(members[key]) is FunctionType:
                 self.open_to_keywords.add(id(without_own_wrappers(members[key])))
                 self.code(members[key], handed_out=False)
             else:
                 self.part(f"{name[:-1]}.{key}`", members[key], lenient=key.startswith("__"))
-        self.note(name, blake3(repr((names, fields)).encode()).digest())
+        self.note(name, blake3(repr(names).encode()).digest())
         self._details(cls, name)
         if Detail.SUBCLASSES in self.keep:
             self.guards.complete = False
@@ -196,7 +206,7 @@ class GraphWalker(LibraryWalker):
                 return package
             loaded = len(sys.modules)
             module = __import__(name, fromlist=[what.member or "__name__"])
-        except Exception as error:  # The function may never reach this import, or may catch it.
+        except (Exception, SystemExit) as error:  # The function may never reach this import.
             self.guards.complete = False
             self.emit("no module", type(error).__name__)
             return MISSING
@@ -225,7 +235,7 @@ class GraphWalker(LibraryWalker):
                 (function.__globals__, root),
             )
             if value is MISSING:
-                value = function.__builtins__.get(root, MISSING)
+                value = self.guards.item(function.__builtins__, root)  # type: ignore[attr-defined]
         while rest and isinstance(value, ModuleType):
             members = vars(value)
             if package_of_namespace(members):
@@ -247,7 +257,7 @@ class GraphWalker(LibraryWalker):
         self.emit("reference", rest, self._keywords(reference, None if rest else target))
         if target is MISSING or isinstance(target, Package):
             self.emit("unbound", name if Detail.NAMES in self.keep else None)
-        elif isinstance(target, FunctionType):
+        elif type(target) is FunctionType:
             self.code(target, handed_out=not reference.called or bool(rest))
             if rest and rest[0][:2] != "__" and without_own_wrappers(target) is not target:
                 own = self.guards.item(vars(target), rest[0])
@@ -273,6 +283,7 @@ class GraphWalker(LibraryWalker):
         return tuple(first + names.index(w) if w in names else w for w in reference.keywords)
 
     def observed_details(self) -> Detail:
-        for word in self.words & OBSERVED_BY.keys() - {"__name__", "__qualname__"}:
+        spelt = {word for word in OBSERVED_BY if word[:2] == "__" and word in self.strings}
+        for word in spelt | (self.words & OBSERVED_BY.keys()) - {"__name__", "__qualname__"}:
             self.observed |= OBSERVED_BY[word]
         return self.observed

@@ -1,10 +1,18 @@
 """A quick test that every place which a digest was read from still holds the same object."""
 
+import keyword
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 MISSING: Any = object()
+
+
+def _read(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except (AttributeError, ValueError):  # An empty cell raises ValueError.
+        return MISSING
 
 
 def _same(items: Collection[object], saved: tuple[object, ...]) -> bool:
@@ -25,12 +33,9 @@ class Guards:
 
     def attribute(self, owner: object, name: str) -> Any:
         """Read an attribute that runs no code, or MISSING, and watch it."""
-        try:
-            value = getattr(owner, name)
-        except (AttributeError, ValueError):  # An empty cell raises ValueError.
-            self.complete = False
-            return MISSING
-        test = f"{{0}}.{name} is {{1}}" if name.isidentifier() else "getattr({0}, {2}) is {1}"
+        value = _read(owner, name)
+        plain = name.isidentifier() and not keyword.iskeyword(name) and value is not MISSING
+        test = f"{{0}}.{name} is {{1}}" if plain else "read({0}, {2}) is {1}"
         self._tests[id(owner), "attribute", name] = test, (owner, value, name)
         return value
 
@@ -51,7 +56,7 @@ class Guards:
         """All the tests as one expression, which runs several times faster than a loop would."""
         if not self.complete:
             return lambda: False
-        namespace: dict[str, Any] = {"same": _same}
+        namespace: dict[str, Any] = {"same": _same, "read": _read}
         clauses = ["True"]
         for number, (test, operands) in enumerate(self._tests.values()):
             names = [f"_{number}_{position}" for position in range(len(operands))]

@@ -5,6 +5,7 @@ Types are listed by name, so that no library is imported for them.
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -14,21 +15,27 @@ from blake3 import blake3
 T = TypeVar("T")
 _PARALLEL_BYTES = 4 << 20
 _CHUNK_ITEMS = 1 << 16
+# These hold addresses or compiled functions, or change when a layer is only called.
+_KERAS_BOOKKEEPING = re.compile(
+    r"_(jit_compile|called|loss_ids|\w*nodes|\w+_by_depth|nnx_\w+|self_\w+|(in|out)puts(_struct)?)"
+    r"|(train|test|predict)_function|history|stop_\w+"
+)
 
 
 class Recipe(NamedTuple):
     content: Callable[[Any], object]
     frozen: bool = False  # The content never changes, so neither aliasing nor a recheck matters.
+    whole: bool = False  # It also covers the attributes that a subclass of the user's adds.
 
 
-registered: dict[type, Recipe] = {}
+_registered: dict[type, Recipe] = {}
 
 
 def register_digest(cls: type[T], content: Callable[[T], object]) -> None:
     """Digest instances of `cls` and of its subclasses by what `content` returns for them."""
     if not isinstance(cls, type) or not callable(content):
         raise TypeError("register_digest takes a class and a function of one of its instances")
-    registered[cls] = Recipe(content)
+    _registered[cls] = Recipe(content, whole=True)
     recipe_for.cache_clear()
 
 
@@ -36,7 +43,7 @@ def register_digest(cls: type[T], content: Callable[[T], object]) -> None:
 def recipe_for(cls: type) -> Recipe | None:
     for base in cls.__mro__:
         package = str(base.__module__).partition(".")[0]
-        recipe = registered.get(base) or _RECIPES.get(f"{package}.{base.__name__}")
+        recipe = _registered.get(base) or _RECIPES.get(f"{package}.{base.__name__}")
         if recipe := recipe or (_TYPING if package == "typing" and base is cls else None):
             return recipe
     return None
@@ -123,6 +130,12 @@ def _polars_series(series: Any) -> object:
     return series.name, str(dtype), series.to_list(), timed and series.to_physical().to_list()
 
 
+def _keras_layer(layer: Any) -> object:
+    wiring = layer.get_config() if hasattr(layer, "_operations") else None
+    kept = {k: v for k, v in vars(layer).items() if not _KERAS_BOOKKEEPING.fullmatch(k)}
+    return wiring, kept
+
+
 def _stream(stream: Any) -> object:
     if stream.closed or any(stream is s for s in (sys.stdout, sys.stderr)):
         return stream.closed
@@ -156,6 +169,7 @@ def _by_name(value: Any) -> object:
 _TYPING = Recipe(lambda hint: (repr(hint), getattr(hint, "__args__", None)), frozen=True)
 _BY_REPR = Recipe(repr, frozen=True)
 _BY_TYPE = Recipe(lambda _: None, frozen=True)
+_WRAPT = _attributes("__wrapped__", "_self_wrapper", "_self_instance", "_self_enabled")
 _FIELD_OPTIONS = "init", "repr", "hash", "compare", "metadata", "kw_only", "_field_type"
 
 _RECIPES = {
@@ -196,6 +210,9 @@ _RECIPES = {
     "re.Pattern": _attributes("pattern", "flags"),
     "_struct.Struct": _attributes("format"),
     "decimal.Decimal": _BY_REPR,
+    "pydantic.Decorator": _attributes("cls_var_name", "func", "info"),
+    "wrapt._FunctionWrapperBase": _WRAPT,
+    "_wrappers._FunctionWrapperBase": _WRAPT,
     "numpy.dtype": _BY_REPR,
     "numpy.generic": Recipe(_elements, frozen=True),
     "numpy.memmap": Recipe(_elements),
@@ -205,6 +222,7 @@ _RECIPES = {
     "jaxlib.Device": _BY_REPR,
     "jax.PRNGKeyArray": Recipe(lambda key: (str(key.dtype), key._base_array), frozen=True),
     "jax.Tracer": _refuse("it is being traced, so it has no value yet"),
+    "flax.FlaxId": _BY_TYPE,
     "torch.Tensor": Recipe(_torch_tensor),
     "torch.dtype": _BY_REPR,
     "torch.device": _BY_REPR,
@@ -213,6 +231,11 @@ _RECIPES = {
     "tensorflow.Variable": Recipe(lambda v: (_elements(v.numpy()), v.trainable)),
     "tensorflow.DType": _BY_REPR,
     "tensorflow.Function": _attributes("python_function", "input_signature", "_jit_compile"),
+    "tensorflow._DictWrapper": Recipe(dict),
+    "tensorflow._TupleWrapper": Recipe(tuple),
+    "tensorflow.ListWrapper": Recipe(list),
+    "keras.KerasSaveable": Recipe(_keras_layer, whole=True),
+    "keras.Tracker": _BY_TYPE,
     "keras.Variable": Recipe(lambda v: (_elements(v.numpy()), v.trainable)),
     "pandas.DataFrame": Recipe(_pandas_frame),
     "pandas.Index": Recipe(_pandas_index),

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from stagelift.identity.origins import (
@@ -12,12 +12,12 @@ from stagelift.identity.origins import (
     package_of_module,
     package_of_namespace,
 )
-from stagelift.identity.values import SCALARS, Describe, ValueWalker
+from stagelift.identity.values import CODE, SCALARS, Describe, ValueWalker
 
 # A stagelift wrapper may hold, under this name, a function that lists further dependencies.
 DECLARED = "__stagelift_declared__"
 
-IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8
 _CLASS_FACTORIES = ("types", "abc", "enum", "collections", "pydantic.main")
 
 
@@ -36,6 +36,9 @@ class LibraryWalker(ValueWalker):
 
     def stands_for_code(self, value: Any) -> bool:
         cls = type(value)
+        if cls.__name__ in ("Random", "RandomState") and _is_global_generator(value):
+            self.code(cls)
+            return True
         if not callable(value) or not (package := package_of_module(cls.__module__)):
             return False
         if package == STAGELIFT and hasattr(value, "__wrapped__"):
@@ -71,7 +74,7 @@ class LibraryWalker(ValueWalker):
 
     def code_or_value(self, value: object, handed_out: bool = False) -> None:
         """Write a callable. Unless it is `handed_out`, it is only called, and by known code."""
-        if isinstance(value, FunctionType):
+        if type(value) is FunctionType:
             self.code(value, handed_out)
         else:
             self.value(value)
@@ -98,7 +101,7 @@ class LibraryWalker(ValueWalker):
             home = function.__module__ or getattr(owner, "__name__", None)
             self.value(sys.modules.get(home or "builtins"))
         else:
-            self.value(type(owner) if _is_global_generator(owner) else owner)
+            self.value(owner)
 
     def library_member(self, holder: Mapping[str, Any], name: str, target: Any) -> bool:
         """Write a library's own state, such as `sys.stdout`, by its name alone."""
@@ -107,15 +110,13 @@ class LibraryWalker(ValueWalker):
             self.emit(word)
             self.words.add(word)
             return True
-        if callable(target) and _is_global_generator(getattr(target, "__self__", None)):
-            self.value((type(target.__self__), target.__name__))
-            home = type(target.__self__).__module__
-            self.words.add(f"{home}.{target.__name__}")
-            self.libraries.add(home)
+        if type(target) is MethodType and _is_global_generator(target.__self__):
+            self.words.add(f"{type(target.__self__).__module__}.{target.__name__}")
+            self.value(target)
             return True
         if package := package_of_namespace(holder):
             self.words.update((name, f"{holder['__name__']}.{name}"))
-        if isinstance(target, FunctionType | type | ModuleType | BuiltinFunctionType):
+        if issubclass(type(target), CODE):
             self.code(target)
             return True
         if self.stands_for_code(target):
@@ -138,10 +139,15 @@ def _is_binding(owner: object) -> bool:
     return type(owner).__name__.startswith(("PyCapsule", "pybind11"))
 
 
+def is_native_class(cls: type) -> bool:
+    slots = (member for member in vars(cls).values() if type(member) is WrapperDescriptorType)
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE) or any(s.__objclass__ is cls for s in slots)
+
+
 def is_library_class(cls: type) -> bool:
     """False for one that a library made for the user, as `make_dataclass` does."""
     home = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-    if home.get(cls.__name__) is cls or cls.__flags__ & IMMUTABLE_TYPE:
+    if home.get(cls.__name__) is cls or is_native_class(cls):
         return True
     made_to_order = cls.__module__ in _CLASS_FACTORIES
     return not made_to_order and all(package_of_module(base.__module__) for base in cls.__mro__)

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, TypeGuard
 
 from blake3 import blake3
 
-import stagelift
-
 
 class Package(NamedTuple):
     name: str
@@ -21,7 +19,7 @@ class Package(NamedTuple):
 
 
 PYTHON = Package("python", f"{sys.implementation.name} {sys.version.split()[0]}")
-STAGELIFT = Package("stagelift", stagelift.__version__)
+STAGELIFT = Package("stagelift", sys.modules["stagelift"].__version__)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -33,7 +31,7 @@ def is_installed_file(path: str) -> bool:
 
 
 def is_users(function: object) -> TypeGuard[FunctionType]:
-    return isinstance(function, FunctionType) and not package_of_namespace(function.__globals__)
+    return type(function) is FunctionType and not package_of_namespace(function.__globals__)
 
 
 def package_of_namespace(namespace: Mapping[str, Any]) -> Package | None:
@@ -60,7 +58,7 @@ def package_of_module(name: object) -> Package | None:
 
 def package_of_callable(function: object) -> Package | None:
     """Who wrote the code that runs first, whatever names `functools.wraps` has copied onto it."""
-    if isinstance(function, FunctionType):
+    if type(function) is FunctionType:
         return package_of_namespace(function.__globals__)
     return package_of_module(type(function).__module__)
 

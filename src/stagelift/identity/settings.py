@@ -40,9 +40,10 @@ _SETTINGS: dict[str, tuple[Callable[[Any], tuple[object, ...]], tuple[object, ..
 def changed_settings(libraries: Set[str], words: Set[str]) -> dict[str, str]:
     """By label, the settings of `libraries` that are not the default ones."""
     changed = {}
-    for name in sorted(_SETTINGS.keys() & libraries):
-        if name in sys.modules and (name != "numpy" or not words.isdisjoint(_FORMATTERS)):
-            read, default = _SETTINGS[name]
+    for name, (read, default) in _SETTINGS.items():
+        if name in libraries and name in sys.modules:
+            if name == "numpy" and words.isdisjoint(_FORMATTERS):
+                continue
             if (current := read(sys.modules[name])) != default:
                 changed[f"a setting of `{name}`"] = repr(current)
     return changed

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import itertools
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable, Mapping
 from blake3 import blake3
 
 from stagelift.identity.files import file_digest, named_files
-from stagelift.identity.forms import IMPORTERS, Detail, encode
+from stagelift.identity.forms import IMPORTERS, OBSERVED_BY, Detail, encode
 from stagelift.identity.graph import GraphWalker
 from stagelift.identity.origins import PYTHON, is_installed_file, is_users
 from stagelift.identity.settings import changed_settings
@@ -63,7 +64,8 @@ class Snapshot:
     ) -> "CallDigest":
         """Digest a call. `arguments` are by label; `keywords` are those that went to `**kwargs`."""
         base, values = self.walker, tuple(arguments.values())
-        if not keywords and SCALARS.issuperset(map(type, values)):
+        plain = not keywords and SCALARS.issuperset(map(type, values))
+        if plain and OBSERVED_BY.keys().isdisjoint(values):
             return CallDigest(self.digest + encode(values), arguments, base)
         walker = GraphWalker(base.keep, self._describe_input)
         walker.seen_before = base.seen
@@ -106,10 +108,14 @@ class Snapshot:
 def _write_names(walker: GraphWalker, *others: GraphWalker) -> None:
     """Write the names that turn out to matter, now that all the code is known."""
     walkers = (*others, walker)
+    curious = any(package.name not in INCURIOUS for w in walkers for package in w.packages)
+    # A package may act on the types of a class's fields. These can lead to more classes.
+    for cls in itertools.chain(*(w.classes for w in walkers)) if curious else ():
+        walker.annotations(cls)
+        walker.drain()
     keywords = set().union(*(w.keywords for w in walkers))
     handed_out = set().union(*(w.handed_out for w in walkers))
     exposed = handed_out.union(*(w.open_to_keywords for w in walkers))
-    curious = any(package.name not in INCURIOUS for w in walkers for package in w.packages)
     shown = curious or any("repr" in w.words for w in walkers)
     every = curious or Detail.PARAMETERS in walker.keep
 
@@ -142,7 +148,12 @@ class CallDigest:
         self.words = first.words if first is last else first.words | last.words
         self.libraries = first.libraries if first is last else first.libraries | last.libraries
         self._settings = changed_settings(self.libraries, self.words)
-        self.key = blake3(digest + encode(list(self._settings.items()))).hexdigest()
+        if self._settings:
+            digest += encode(list(self._settings.items()))
+        self.key = blake3(digest).hexdigest()
+
+    def uses_packages(self) -> bool:
+        return self.imports_by_name() or any(w.packages - {PYTHON} for w in self._walkers)
 
     def reaches(self, wrapper: object) -> bool:
         return any(id(wrapper) in walker.wrappers for walker in self._walkers)
@@ -153,9 +164,11 @@ class CallDigest:
 
     def files(self) -> dict[str, str]:
         """The files that the call's strings and paths name now. They are not in the key."""
-        strings, paths = self.strings(), self._walkers[0].paths | self._walkers[-1].paths
-        numbers = [value for value in self._arguments.values() if type(value) is int]
-        return named_files(strings, paths, numbers) if strings or paths else {}
+        first, last, values = self._walkers[0], self._walkers[-1], self._arguments.values()
+        if first is last and not (first.strings or first.paths or str in map(type, values)):
+            return {}
+        fillers = [value for value in values if type(value) is int or type(value) is str]
+        return named_files(self.strings(), first.paths | last.paths, fillers)
 
     def imports_by_name(self) -> bool:
         return "sys.modules" in self.words or not self.words.isdisjoint(IMPORTERS)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import os
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -21,13 +22,13 @@ from blake3 import blake3
 from stagelift.errors import FingerprintError
 from stagelift.identity.forms import encode
 from stagelift.identity.guards import Guards
-from stagelift.identity.known_types import recipe_for, registered
+from stagelift.identity.known_types import recipe_for
 from stagelift.identity.origins import package_of_module
 
 _NUMBERS = frozenset({int, float, bool, complex})
 SCALARS = _NUMBERS | {str, bytes, type(None), type(...)}
 _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset)
-_CODE = (FunctionType, type, ModuleType, BuiltinFunctionType)
+CODE = (FunctionType, type, ModuleType, BuiltinFunctionType)
 # Their `__getstate__` only copies the attributes, which can be watched where they are.
 _PLAIN_STATE = ("builtins", "dataclasses", "torch.nn.modules.module")
 _UNCHANGING = ("datetime", "fractions", "uuid", "zoneinfo", "operator", "jaxlib._jax")
@@ -73,7 +74,7 @@ class ValueWalker(ABC):
         digest = self.hasher.digest()
         self.hasher, self.label = outer
         self.hasher.update(digest)
-        if label.startswith("argument") or not isinstance(value, FunctionType | type | ModuleType):
+        if label.startswith("argument") or not issubclass(type(value), CODE):
             self.note(label, digest)
 
     def note(self, label: str, digest: bytes) -> None:
@@ -128,7 +129,7 @@ class ValueWalker(ABC):
             return self._items(value, cls)
         if cls is list or cls is dict or cls is set:
             return () if self.is_repeat(value) else self._items(value, cls)
-        if issubclass(cls, _CODE):
+        if issubclass(cls, CODE):
             self.code(value)
             return ()
         if self.describe_input and (description := self.describe_input(value)) is not None:
@@ -154,7 +155,7 @@ class ValueWalker(ABC):
         self.code(cls)
         if recipe:
             self.guards.complete = False
-            own = recipe not in registered.values() and not package_of_module(cls.__module__)
+            own = not recipe.whole and not package_of_module(cls.__module__)
             return recipe.content(value), self._attributes(value, cls) if own else None
         return self._state(value, cls)
 
@@ -173,12 +174,16 @@ class ValueWalker(ABC):
         # Numbers lie in a set in the same order in every process, and code can see that order.
         if cls in (set, frozenset) and not types <= _NUMBERS:
             items = tuple(sorted(items, key=encode if types <= SCALARS else _sketch))
+        leaves = items
+        if types == {tuple}:  # Rows of scalars are written in one step too.
+            leaves = tuple(itertools.chain.from_iterable(items))
+            types = set(map(type, leaves))
         if not types <= SCALARS:
             self.emit(cls.__name__, len(items))
             return items
         self.emit(cls.__name__, items)
         if str in types:
-            self.strings.update(item for item in items if type(item) is str)
+            self.strings.update(leaf for leaf in leaves if type(leaf) is str)
         return ()
 
     def _attributes(self, value: object, cls: type) -> tuple[Any, ...]:
@@ -203,7 +208,7 @@ class ValueWalker(ABC):
         if isinstance(value, functools.partial | functools.partialmethod):
             self.keywords.update(value.keywords)
             return value.func, value.args, value.keywords, self._attributes(value, cls)
-        if base := next((base for base in _CONTAINERS if isinstance(value, base)), None):
+        if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
             return *self._items(value, base), self._attributes(value, cls)
         if cls is SimpleNamespace:
             return self._attributes(value, cls)
@@ -247,7 +252,7 @@ def _sketch(root: object) -> bytes:
         parts: Iterable[object] = ()
         if type(value) in SCALARS:
             tokens.append(value)
-        elif isinstance(value, _CODE):
+        elif isinstance(value, CODE):
             line = value.__code__.co_firstlineno if isinstance(value, FunctionType) else 0
             tokens.append((value.__name__, line))
         elif isinstance(value, set | frozenset):
