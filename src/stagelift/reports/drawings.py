@@ -67,7 +67,11 @@ def _step_verdict(function: Solved, step: Step) -> Verdict:
     if step.role != "statement" and (site := function.sites.get(step.statement)):
         return site.verdict
     parts = [getattr(step.statement, "value", None), getattr(step.statement, "target", None)]
+    parts += getattr(parts[0], "elts", ())
     verdicts = [function.type(part).verdict for part in parts if part]
+    if isinstance(step.statement, ast.Break | ast.Continue | ast.Raise | ast.Return):
+        states = (frame.solution.before[step.index] for frame in function.frames if frame.solution)
+        verdicts += [VERDICTS[cause.level] for s in states if s for cause in s.control.values()]
     inner = (function.sites.get(node) for node in own_nodes(step.parts))
     verdicts += [site.verdict for site in inner if site]
     return max(verdicts, key=VERDICTS.index, default="python")

@@ -1,12 +1,14 @@
 """`check`: find what will fail under tracing, in files that are read and never imported."""
 
-import ast
 import dataclasses
+import functools
 import gc
 import io
 import os
 import re
+import symtable
 import tokenize
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,8 +18,9 @@ from stagelift.analysis.types.context import Arguments
 from stagelift.analysis.types.heap import Box, boxes
 from stagelift.analysis.types.inference import TRACED
 from stagelift.analysis.types.lattice import of
-from stagelift.analysis.types.program import Frame, Function
+from stagelift.analysis.types.program import Frame
 from stagelift.errors import SourceError, StageliftError
+from stagelift.reports.candidates import Candidates, may_have_candidates
 from stagelift.reports.findings import Finding
 from stagelift.reports.rules import findings_in
 from stagelift.reports.settings import Finder, Settings
@@ -30,17 +33,6 @@ _BYTES_PER_PROCESS = 300_000  # Less is checked sooner than a process starts.
 _NOQA = re.compile(
     r"#\s*(stagelift:\s*)?noqa(?::\s*([A-Z]+\d+(?:[,\s]+[A-Z]+\d+)*))?", re.IGNORECASE
 )
-
-# Types are inferred only for code that spells one of these, or an alias of one.
-_TRANSFORMS = {
-    "jax": "jit pjit pmap vmap make_jaxpr checkpoint remat scan while_loop fori_loop cond switch",
-    "equinox": "filter_jit",
-    "torch": "compile export vmap",
-    "tensorflow": "function",
-    "stagelift": "convert jit",
-}
-_SIGNS = {"torch": ("fullgraph", "export", "vmap"), "tensorflow": ("autograph",)}
-_GRADIENTS = ("requires_grad", "Parameter", "Linear", "Conv", "Embedding")
 
 
 def check(
@@ -94,7 +86,21 @@ def _files(path: Path, finder: Finder) -> Iterator[Path]:
         yield from (file for file in files if not _settings(file, finder).excludes(file))
 
 
+def _is_plainly_clean(path: Path) -> bool:
+    """Most files need only their syntax checked, which is quicker without a tree."""
+    try:
+        with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
+            text = file.read()
+            return not may_have_candidates(text) and bool(
+                symtable.symtable(text, str(path), "exec")
+            )
+    except (SyntaxError, OSError, ValueError, RecursionError, MemoryError):
+        return False  # Reading it properly says what is wrong.
+
+
 def check_file(path: Path) -> list[Finding]:
+    if _is_plainly_clean(path):
+        return []
     try:
         file = read_file(path)
         found = findings_in(_frames(file))
@@ -127,57 +133,15 @@ def _not_silenced(file: SourceFile, findings: list[Finding]) -> list[Finding]:
     ]
 
 
-def _interesting_names(file: SourceFile) -> set[str]:
-    """The words that code must spell for any rule to apply to it."""
-    text, imports = file.text, dict[str, dict[str, str]]()  # package -> alias -> name
-    if not any(package in text for package in _TRANSFORMS):
-        return set()
-    for node in _imports(file.tree):
-        for alias in node.names:
-            module = getattr(node, "module", None) or alias.name
-            bound = alias.asname or alias.name.partition(".")[0]
-            imports.setdefault(module.partition(".")[0], {})[bound] = alias.name
-    words = set[str]()
-    for package in imports.keys() & _TRANSFORMS.keys():
-        if any(sign in text for sign in _SIGNS.get(package, ("",))):
-            names = _TRANSFORMS[package].split()
-            words.update(
-                names, (alias for alias, name in imports[package].items() if name in names)
-            )
-    frameworks = imports.keys() & {"jax", "torch", "tensorflow"}
-    if len(frameworks) > 1:
-        words.update(alias for package in frameworks for alias in imports[package])
-    elif "torch" in frameworks and "numpy" in imports and any(word in text for word in _GRADIENTS):
-        words.update(imports["numpy"], ["requires_grad", "requires_grad_"])
-    elif "torch" in frameworks and "requires_grad" in text and ".numpy(" in text:
-        words.add("numpy")
-    return words
-
-
-def _imports(node: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
-    for name in ("body", "orelse", "handlers", "finalbody", "cases"):
-        for child in getattr(node, name, ()):
-            if isinstance(child, ast.Import | ast.ImportFrom):
-                yield child
-            elif hasattr(child, "body") or hasattr(child, "cases"):
-                yield from _imports(child)
-
-
 def _frames(file: SourceFile) -> list[Frame]:
-    words = _interesting_names(file)
-    pattern = re.compile(rf"\b(?:{'|'.join(words)})\b")
-    if not words or not pattern.search(file.text):
+    candidates = Candidates(file)
+    if not candidates:
         return []
-
-    def is_wanted(function: Function) -> bool:
-        outer = function.outer
-        in_class = outer is not None and isinstance(outer.code.node, ast.ClassDef)
-        return bool(pattern.search((outer.code if outer and in_class else function.code).text))
-
     analysis = Analysis()
+    analysis.program.wanted = functools.cache(candidates.__contains__)
     entries, entered, program = [analysis.load(file)], set[Box](), analysis.program
     while True:
-        frames = analysis.complete(entries, is_wanted, "eager")
+        frames = analysis.complete(entries, "eager")
         inner = {box for wrapper in program.wrappers for box in boxes(wrapper.every.type)}
         waiting = [box for box in program.wrappers if box not in entered and box not in inner]
         if not waiting:

@@ -1,10 +1,12 @@
 """A report for a terminal. Source goes in as text, never as markup."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from stagelift.reports import outline
+from stagelift.reports.sites import Reason
 
 if TYPE_CHECKING:
     from stagelift.reports.explanation import Listing, Report
@@ -32,7 +34,7 @@ def render(report: "Report") -> Text:
 
 
 def _source(text: Text, report: "Report", listing: "Listing") -> None:
-    width = len(str(max(listing.lines)))
+    width, told = len(str(max(listing.lines))), set[Reason]()
     for row in outline.rows(report, listing):
         label = (
             f"{row.verdict} {row.branches[0].kind if row.branches else 'call'}"
@@ -44,19 +46,26 @@ def _source(text: Text, report: "Report", listing: "Listing") -> None:
         text.append(f"{label[:15]:15}", style if row.branches else f"{style} not bold dim")
         text.append(f"│ {row.source}".rstrip() + "\n")
         margin = " " * (width + 18) + "│ " + " " * (len(row.source) - len(row.source.lstrip()))
-        notes = []
-        for site in row.branches:
-            if site is not row.branches[0] or site.verdict != row.verdict:
-                notes.append(f"{site.kind} `{site.text}`: {site.verdict}")
-            if site is row.branches[0] or site.why != row.branches[0].why:
-                notes += [outline.located(reason, site) for reason in site.why]
-            if site.carries:
-                notes.append(f"carries {', '.join(site.carries)}")
-        if len({site.verdict for site in row.calls}) > 1 or row.branches:
-            notes += [", ".join(f"{c.text}(): {c.verdict}" for c in row.calls)] * bool(row.calls)
-        for note in notes:
+        for note in _notes(row, told):
             text.append(margin)
             text.append(f"  · {note}\n", "dim")
         for finding in row.findings:
             text.append(margin)
             text.append(f"  ! {finding.code} {finding.message}. {finding.remedy}\n", "red")
+
+
+def _notes(row: outline.Row, told: set[Reason]) -> Iterator[str]:
+    """`told` has the reasons given further up, which a chain picks up from."""
+    for site in row.branches:
+        if site.verdict != row.branches[0].verdict or site.verdict != row.verdict:
+            yield f"{site.kind} `{site.text}`: {site.verdict}"
+        start = max((i for i, reason in enumerate(site.why) if reason in told), default=-1)
+        if site is row.branches[0] or start < len(site.why) - 1:
+            for position, reason in enumerate(site.why):
+                if position >= start:
+                    yield outline.located(reason, site) + " (as above)" * (position == start > 0)
+        told.update(site.why)
+        if site.carries:
+            yield f"carries {', '.join(site.carries)}"
+    if any(call.verdict != row.verdict for call in row.calls):
+        yield ", ".join(f"{call.text}(): {call.verdict}" for call in row.calls)

@@ -39,7 +39,9 @@ def assume(
         return ANYTHING
     annotation = function.annotations.get(parameter.arg, parameter.annotation)
     if annotation is None:
-        return assumed if default is None or default == NONE else default
+        if default is None or default == NONE:
+            return assumed
+        return default.having(Plain(a.kind) if isinstance(a, Plain) else a for a in default.atoms)
     caller = context.frame
     reader = Context(
         Frame(caller.program, function, context.mode, action=lambda _: caller.invalidate())
@@ -57,6 +59,7 @@ def _instance(context: Context, cls: Box) -> Type:
     node, mode = context.node, context.mode
     context.node, context.mode = cls.definition or node, "eager"
     value = instances[cls] = classes.construct(context, cls, Arguments(assumed=ANYTHING))
+    context.frame.callees.pop(cls.definition or node, None)  # The user's code makes no such call.
     context.node, context.mode = node, mode
     for box in boxes(value):
         for base in (cls, *cls.bases):

@@ -38,6 +38,7 @@ from stagelift.analysis.types.program import Function
 
 YIELDS = "<yields>"
 MAX_WRAPPERS = 12  # of partials and transforms around each other, which a loop can make endless
+_ANY_ARGUMENTS = Arguments(more=ANYTHING, more_keywords=ANYTHING)
 
 
 def call(context: Context, callee: Type, arguments: Arguments, fresh: Box | None = None) -> Type:
@@ -123,6 +124,10 @@ def _call_box(context: Context, box: Box, arguments: Arguments) -> Type:
 
 
 def _follow(context: Context, function: Function, arguments: Arguments, fresh: Box | None) -> Type:
+    is_decorator = context.step is not None and hasattr(context.step.statement, "decorator_list")
+    in_passing = context.mode == "eager" and (is_decorator or arguments is _ANY_ARGUMENTS)
+    if in_passing and not context.program.wanted(function.code):
+        return ANYTHING
     bound = _bind(context, function, arguments)
     if not all(value.atoms for value in bound.values()):
         return NEVER
@@ -173,7 +178,7 @@ def _bind(context: Context, function: Function, arguments: Arguments) -> dict[st
             if doubtful and not _is_used_as_array(function, name):
                 assumed = ANYTHING
             value = annotations.assume(context, function, parameter, default, assumed)
-            traced = traced and (default is None or parameter.annotation is not None)
+            traced = traced and (default is None or bool(value.tensors))
         if value is not None and tracing and traced:
             value = tracing.transform.traced(value)
         if value is not None and value.dependence:
@@ -203,7 +208,9 @@ def _bind(context: Context, function: Function, arguments: Arguments) -> dict[st
 
 
 def _is_used_as_array(function: Function, name: str) -> bool:
-    return any(
+    """The first argument of a compiled function is one by custom."""
+    first = [p for p in function.code.scope.parameters if p != "self"][:1]
+    return name in first or any(
         isinstance(node, ast.Attribute)
         and getattr(node.value, "id", None) == name
         and (node.attr in catalog.METHODS or node.attr in ("shape", "dtype"))
@@ -214,7 +221,7 @@ def _is_used_as_array(function: Function, name: str) -> bool:
 def _without_counts(value: Type) -> Type:
     """Calls that differ only in a number share a frame."""
     atom = value.only
-    if isinstance(atom, Plain) and isinstance(atom.constant, int):
+    if isinstance(atom, Plain) and atom.kind == "int":
         return value.having([Plain(atom.kind)])
     return value
 
@@ -257,6 +264,6 @@ def _call_from_anywhere(context: Context, callee: Atom) -> None:
     outer, mode = context.condition, context.mode
     context.condition |= context.staged(MAYBE)
     context.mode = "converted" if mode == "converted" else "eager"
-    result = call(context, of(callee), Arguments(more=ANYTHING, more_keywords=ANYTHING))
+    result = call(context, of(callee), _ANY_ARGUMENTS)
     context.condition, context.mode = outer, mode
     escape(context, result.having(atom for atom in result.atoms if isinstance(atom, Box)))

@@ -28,7 +28,9 @@ METADATA = _names("""
     is_nested is_meta is_quantized sharding aval weak_type names name
 """)
 VIEWS = _names("T mT H mH real imag data at grad")
-SIZES = _names("ndim size dim numel nelement ndimension element_size itemsize nbytes get_device")
+SIZES = _names("""
+    ndim size dim numel nelement ndimension element_size itemsize nbytes get_device axis_size
+""")
 STATIC = _names("""
     shape stride dtype result_type promote_types issubdtype isdtype can_cast finfo iinfo isscalar
     iscomplexobj isrealobj iterable broadcast_shapes devices device device_count default_backend

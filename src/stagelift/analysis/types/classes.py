@@ -184,6 +184,8 @@ def _is_instance(atom: Atom, kind: Atom) -> bool | None:
     if isinstance(kind, Box) and kind.kind == "class":
         if cls is not None and kind in (cls, *cls.bases):
             return True
+        if isinstance(atom, Tensor) and not framework_of(kind):
+            return False
         return None if _foreign_bases(kind) not in ([], ["builtins.object"]) or cls else False
     if not isinstance(kind, Library) or cls is not None:
         return None
@@ -195,6 +197,8 @@ def _is_instance(atom: Atom, kind: Atom) -> bool | None:
             return atom.traced or None
         general = kind.name.rpartition(".")[2] in ("Array", "Tensor", "ndarray")
         return (atom.framework == framework) if atom.framework and general else None
+    if kind.name.startswith("numpy.") and getattr(atom, "framework", ""):
+        return False
     if short not in _SCALARS and short not in CONTAINERS:
         return None
     if isinstance(atom, Plain):

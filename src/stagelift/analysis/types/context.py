@@ -63,7 +63,7 @@ class Context:
 
     @property
     def local_guard(self) -> Type:
-        return union(self.control.values()) | self.condition
+        return union(self.control.values()) | self.condition if self.control else self.condition
 
     @property
     def guard(self) -> Type:
@@ -107,7 +107,9 @@ class Context:
         owner = self.scope.owner(name)
         if owner is self.code.scope:
             return name
-        return (owner, name) if owner and _home(owner) is self.code.scope else None
+        if owner and _home(owner) is self.code.scope:
+            return owner, name
+        return name if name in self.variables and name in self.code.free else None
 
     def read(self, name: str) -> Type:
         key = self.key(name)

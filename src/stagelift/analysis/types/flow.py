@@ -115,6 +115,8 @@ class _Flow(Evaluator):
         return self.step.parts[0]
 
     def _on_entry(self, node: ast.AST) -> None:
+        if self.frame.function.outer is not None:  # Held here, so that tests can narrow them.
+            self.variables = self.variables | {name: self.read(name) for name in self.code.free}
         for name, cell in self.frame.parameters.items():
             value = self.frame.types[self.code.scope.bindings[name][0]] = cell.read(self.frame)
             self.assign(name, value)
@@ -146,7 +148,9 @@ class _Flow(Evaluator):
             if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
                 value = self.frame.type(name)
                 if any(_is_numeric(atom) for atom in value.atoms):
-                    self.store(name, value.under(cause if counts else MAYBE.because(cause.why)))
+                    value = value.under(cause if counts else MAYBE.because(cause.why))
+                    self.frame.types[name] = value
+                    self.bind(name.id, self.note(value, f"`{name.id}` counts that loop", name))
 
     def _on_subject(self, node: ast.Match) -> None:
         self._keep(node, self.evaluate(node.subject))

@@ -115,12 +115,18 @@ def call(context: Context, framework: str, name: str, arguments: Arguments) -> T
     if last[0].isupper() and not last.endswith(("Tensor", *catalog.TENSOR_CLASSES, "PRNGKey")):
         calls.escape(context, *arguments.all())
         return of(Library(f"{name}()")) if {"nn", "linen", "nnx", "layers"} & {*path} else ANYTHING
-    in_arrays = len(path) == 1 and (framework != "jax" or last in catalog.SEVERAL)
-    if last not in ("load", "compile") and (
-        in_arrays or not catalog.ARRAY_MODULES.isdisjoint(path)
-    ):
+    if _gives_arrays(framework, path, last):
         return _operation(context, framework, last, arguments)
     return calls.unknown(context, arguments)
+
+
+def _gives_arrays(framework: str, path: list[str], name: str) -> bool:
+    if name.startswith("_") or name in ("load", "compile"):
+        return False
+    if len(path) == 1:
+        return framework != "jax" or name in catalog.SEVERAL
+    # Beside its public functions, a framework's private modules hold helpers of every kind.
+    return not catalog.ARRAY_MODULES.isdisjoint(path[-1:] if "_src" in path else path)
 
 
 def _static(context: Context, name: str) -> Type:

@@ -188,15 +188,13 @@ class Analysis:
     def run(self, home: Function, action: Callable[[Evaluator], None], mode: Mode) -> Frame:
         frame = Frame(self.program, home, mode, action=action)
         frame.invalidate()
-        self.program.settle()
         return frame
 
-    def complete(
-        self, entries: list[Frame], wanted: Callable[[Function], bool], mode: Mode
-    ) -> list[Frame]:
+    def complete(self, entries: list[Frame], mode: Mode) -> list[Frame]:
         """The frames that `entries` reach, with those of inner functions that nothing calls."""
         entered = set[Function]()
         while True:
+            self.program.settle()
             frames = [frame for frame in reached(entries) if frame.action is None]
             called = {frame.code for frame in frames}
             idle = {
@@ -205,19 +203,17 @@ class Analysis:
                 for f in frame.defined.values()
                 if f.code not in called
             }
-            waiting = [f for f in idle.values() if f not in entered and wanted(f)]
+            waiting = [f for f in idle.values() if f not in entered and self.program.wanted(f.code)]
             if not waiting:
                 return frames
             entered.update(waiting)
-            entries = entries + [
-                self.enter(f, of(f), Arguments(assumed=ANYTHING), mode) for f in waiting
-            ]
+            entries += [self.enter(f, of(f), Arguments(assumed=ANYTHING), mode) for f in waiting]
 
     def infer(self, function: Function, callee: Type, arguments: Arguments) -> Inference:
         """`callee` is `function` as it is called: bound, decorated or partly applied."""
         for called in (callee, of(function)):
             entry = self.enter(function, called, arguments, "converted")
-            frames = self.complete([entry], lambda _: True, "converted")
+            frames = self.complete([entry], "converted")
             if root := next((frame for frame in frames if frame.code is function.code), None):
                 return Inference(root, frames)
         parameters = ", ".join(function.code.scope.parameters)
@@ -243,6 +239,7 @@ def infer(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
         # A compiled function does not tell which arguments are static, but its decorator does.
         decorated = Cell()
         analysis.run(root, lambda e: decorated.add(e.decorate(root.code.node, of(root))), "eager")
+        analysis.program.settle()
         callee = decorated.type if boxes(decorated.type, "transform") else callee
     return analysis.infer(root, callee, given)
 
@@ -290,4 +287,5 @@ def infer_source(file: SourceFile, name: str, types: Mapping[str, ast.expr] = {}
             function.annotations = dict(types)
             return analysis.infer(function, callee, Arguments(assumed=TRACED))
         frames = [analysis.enter(function, callee, Arguments(assumed=TRACED), "converted")]
+        analysis.program.settle()
     raise SourceError(f"{name} is defined by code that never runs")

@@ -274,6 +274,8 @@ def derived(result: Type, *operands: Type) -> Type:
     source = strongest(*operands)
     if not source.dependence or not result.atoms:
         return result
+    if not result.dependence and not any(operand.level for operand in operands):
+        return result
     level = PYTHON if result.is_tensor else max(result.level, *(o.level for o in operands))
     return Type(result.atoms, level, strongest(result, source).why)
 

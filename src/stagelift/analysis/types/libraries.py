@@ -126,7 +126,8 @@ def _builtin(context: Context, name: str, arguments: Arguments) -> Type | None:
     if name in ("eval", "exec", "locals", "globals", "vars"):
         return calls.unknown(context, arguments.after(*context.variables.values()))
     if name == "print" or name.endswith(("Error", "Exception", "Warning")):
-        return NONE if name == "print" else derived(ANYTHING, *given)
+        whole = context.staged(held(frame, *given))
+        return NONE if name == "print" else OBJECT.under(whole)
     return None
 
 

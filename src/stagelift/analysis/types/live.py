@@ -50,6 +50,12 @@ def _root(module: object) -> str:
     return _ALIASES.get(root, root)
 
 
+def _library(module: object, name: str) -> Type:
+    """A function that users hold is a public one, wherever it is defined."""
+    module = str(module).replace("._src", "")
+    return imported(f"{_ALIASES.get(module, module)}.{name}")
+
+
 def _class_name(cls: type) -> str:
     return f"{type.__dict__['__module__'].__get__(cls)}.{type.__dict__['__name__'].__get__(cls)}"
 
@@ -185,7 +191,7 @@ class Lifter:
     def _function(self, function: types.FunctionType) -> Type:
         module = function.__globals__.get("__name__")
         if _root(module) in _DESCRIBED:
-            return self._wrapping(function) or imported(f"{module}.{function.__name__}")
+            return self._wrapping(function) or _library(module, function.__name__)
         try:
             return of(self.function(function))
         except SourceError:
@@ -298,7 +304,7 @@ class Lifter:
                 and _root(module) not in ("random", "torch")
             ):
                 return ANYTHING
-            return imported(f"{_ALIASES.get(module, module)}.{name}")
+            return _library(module, name)
         if root in catalog.FRAMEWORKS:
             if short.lower().endswith(("dtype", "device")):
                 return OBJECT

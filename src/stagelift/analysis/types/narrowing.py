@@ -11,6 +11,9 @@ _ISINSTANCE = of(Library("builtins.isinstance"))
 
 def narrow(context: Context, test: ast.AST, outcome: bool) -> bool:
     """Refine the variables for a test that was just evaluated. False if it cannot end so."""
+    constant = context.frame.type(test).constant
+    if context.mode != "converted" and isinstance(constant, bool) and constant != outcome:
+        return False  # A report shows both sides of a flag, but a fault needs a path to it.
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             return narrow(context, operand, not outcome)

@@ -186,6 +186,12 @@ def _with_tensor(context: Context, name: str, left: Atom, right: Atom) -> Type:
         if name in ("eq", "ne"):
             return BOOL
         return STR.under(context.staged(of(*tensors))) if other.kind == "str" else NEVER
+    if (
+        name in ("eq", "ne")
+        and all(t.tree for t in tensors)
+        and not isinstance(other, Plain | Tensor)
+    ):
+        return ANYTHING  # A tree can hold what is not an array.
     shapes = {tensor.shape for tensor in tensors} - {()}
     regular = name != "matmul" and len(shapes) < 2 and isinstance(other, Tensor | Plain)
     shape = next(iter(shapes), ()) if regular else None

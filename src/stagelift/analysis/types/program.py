@@ -1,7 +1,10 @@
 """Functions, the frames in which they are solved, and the worklist over those frames."""
 
 import ast
+import collections
 import functools
+import heapq
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -16,6 +19,7 @@ from stagelift.analysis.scopes import (
     inner_parts,
     walk_scope,
 )
+from stagelift.analysis.scopes import Function as FunctionNode
 from stagelift.analysis.types.heap import Box, Cell
 from stagelift.analysis.types.lattice import NEVER, Atom, Type
 from stagelift.analysis.types.regions import Region, Regions
@@ -23,7 +27,8 @@ from stagelift.analysis.types.regions import Region, Regions
 # How code runs. Under "mapped" (`vmap` alone) only what comes from the arguments is traced.
 Mode = Literal["eager", "mapped", "traced", "converted"]
 
-MAX_CONTEXTS = 16  # of one function; further calls share a frame
+# Frames of one definition; further calls share one. Eager code is solved only for what it makes.
+MAX_FRAMES = {"eager": 3, "mapped": 16, "traced": 16, "converted": 24}
 MAX_NESTING = 12  # of frames solved inside each other; deeper ones wait in the worklist
 
 
@@ -44,6 +49,7 @@ class Code:
 
     def __init__(self, node: ScopeNode, unit: Unit) -> None:
         self.node, self.unit, self.scope = node, unit, unit.scopes.by_node[node]
+        self.frames = collections.Counter[Mode]()
 
     @functools.cached_property
     def graph(self) -> FlowGraph:
@@ -56,8 +62,20 @@ class Code:
     @functools.cached_property
     def shared(self) -> set[str]:
         """The names that inner functions may rebind."""
-        inner = [s for s in self.scope.walk() if not isinstance(s.node, Comprehension)]
-        return {name for scope in inner[1:] for name in scope.nonlocals | scope.globals}
+        return _rebound_inside(self.scope)
+
+    @functools.cached_property
+    def free(self) -> set[str]:
+        """The variables of outer functions that cannot change while this one runs."""
+        owners = {name: self.scope.owner(name) for name in {read.id for read in self.scope.reads}}
+        return {
+            name
+            for name, owner in owners.items()
+            if owner is not None
+            and owner is not self.scope
+            and isinstance(owner.node, FunctionNode)
+            if name not in _rebound_inside(owner) and not self.is_generator
+        }
 
     @functools.cached_property
     def span(self) -> range:
@@ -78,6 +96,11 @@ class Code:
     @property
     def name(self) -> str:
         return scope_name(self.scope, self.unit)
+
+
+def _rebound_inside(scope: Scope) -> set[str]:
+    inner = [s for s in scope.walk() if s is not scope and not isinstance(s.node, Comprehension)]
+    return {name for s in inner for name in (*s.nonlocals, *s.globals)}
 
 
 def scope_name(scope: Scope, unit: Unit) -> str:
@@ -130,6 +153,9 @@ class Frame:
     callees: dict[ast.AST, list["Frame"]] = field(default_factory=dict)
     defined: dict[ast.AST, Function] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.age, self.is_pending = next(self.program.ages), False
+
     @property
     def code(self) -> Code:
         return self.function.code
@@ -141,7 +167,9 @@ class Frame:
         return cell
 
     def invalidate(self) -> None:
-        self.program.pending[self] = None
+        if not self.is_pending:  # The youngest goes first, so callees settle before callers.
+            self.is_pending = True
+            heapq.heappush(self.program.pending, (-self.age, self))
 
     def type(self, node: ast.AST) -> Type:
         return self.types.get(node, NEVER)
@@ -155,7 +183,10 @@ class Program:
         imports: Callable[[Unit, str], Type],
     ) -> None:
         self.escape, self.imports = escape, imports
-        self.pending: dict[Frame, None] = {}
+        # Whether code that eager code only decorates with, or hands on, is worth solving.
+        self.wanted: Callable[[Code], bool] = lambda code: True
+        self.ages = itertools.count()
+        self.pending: list[tuple[int, Frame]] = []  # a heap
         self.made: dict[Hashable, Box] = {}
         self.functions: dict[tuple[ast.AST, Frame | None], Function] = {}
         self.wrappers: dict[Box, Frame] = {}  # each `jit`, `convert`, ..., and where it is made
@@ -182,12 +213,13 @@ class Program:
     ) -> Frame:
         """The frame for a call, solved unless it is running or the calls nest too deep."""
         key: Hashable = mode, guard.level, fresh, *arguments.values()
-        if key not in function.frames and len(function.frames) >= MAX_CONTEXTS:
-            key, fresh = mode, None
+        if key not in function.frames and function.code.frames[mode] >= MAX_FRAMES[mode]:
+            key, fresh = mode, fresh if isinstance(function.code.node, ast.ClassDef) else None
         frame = function.frames.get(key)
         is_new = frame is None
         if frame is None:
             frame = function.frames[key] = Frame(self, function, mode, site, fresh)
+            function.code.frames[mode] += 1
             frame.parameters = {name: Cell() for name in arguments}
         frame.guard.add(guard)
         for name, argument in arguments.items():
@@ -207,8 +239,8 @@ class Program:
 
     def settle(self) -> None:
         while self.pending and not self._nesting:
-            frame = next(iter(self.pending))
-            del self.pending[frame]
+            _, frame = heapq.heappop(self.pending)
+            frame.is_pending = False
             self._solve(frame)
 
 

@@ -162,17 +162,19 @@ def apply(context: Context, name: str, arguments: Arguments) -> Type | None:
     callees = union(part.having(filter(_is_callable, part.atoms)) for part in given)
     tree = of(frameworks.combined(context, [], framework=framework, tree=True))
     if is_map:
-        inside = reachable(context.frame, *arguments.positional[1:])
-        leaf = union(
-            part.having(part.atoms.difference(boxes(part, *CONTAINERS))) for part in inside
-        )
-        result = calls.call(
-            context, callees, Arguments(more=leaf | (NEVER if leaf.tensors else ANYTHING))
-        )
+        leaves = [_leaves(context, tree) for tree in arguments.positional[1:]]
+        more = arguments.more and _leaves(context, arguments.more)
+        result = calls.call(context, callees, Arguments(leaves, more=more))
         return derived(tree if result.tensors else ANYTHING, result)
     body = Transform(last, framework, "traced", True, framework == "jax", origin=context.node)
     calls.call(context, wrap(context, body, callees), Arguments(assumed=tree))
     return derived(tree, *given)
+
+
+def _leaves(context: Context, tree: Type) -> Type:
+    parts = reachable(context.frame, tree)
+    leaves = union(part.having(part.atoms.difference(boxes(part))) for part in parts)
+    return leaves if leaves.tensors else leaves | ANYTHING
 
 
 def _is_callable(atom: Atom) -> bool:
