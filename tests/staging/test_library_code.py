@@ -49,32 +49,26 @@ def test_calendar():
 
 
 def test_bisect():
-    library = pure_python(bisect, "_bisect")
-
     def program(xp, x):
         table = [1.0, 2.0, 2.0, 5.0]
-        return library.bisect_left(table, x), bisect.bisect_right(table, x)
+        return bisect.bisect_left(table, x), bisect.bisect_right(table, x)
 
     agrees(program, 2.0, 0.0, 9.0)
 
 
 def test_heapq():
-    library = pure_python(heapq, "_heapq")
-
     def program(xp, xs):
         heap = list(xs)
-        library.heapify(heap)
+        heapq.heapify(heap)
         heapq.heappush(heap, xs[0] - 3)
-        return [library.heappop(heap), heapq.heappop(heap), heapq.heappop(heap)]
+        return [heapq.heappop(heap), heapq.heappop(heap), heapq.heappop(heap)]
 
     agrees(program, [4.0, 1.0, 3.0, 2.0, 0.0], [1.0, 2.0, 3.0, 4.0, 5.0])
 
 
 def test_normal_distribution():
-    library = pure_python(statistics, "_statistics")
-
     def program(xp, p, sigma):
-        normal = library.NormalDist(1.0, float(sigma))
+        normal = statistics.NormalDist(1.0, float(sigma))
         return normal.inv_cdf(float(p)), normal.cdf(float(p)), normal.pdf(float(p))
 
     agrees(program, (0.3, 2.0), (0.99, 0.5), (1e-7, 1.0), (1.5, 1.0), (0.5, -1.0))

@@ -1,10 +1,11 @@
 """Carries values from a graph back to Python while it runs."""
 
+import inspect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
 from stagelift.runtime.session import Staged, current, local, refuse
 
 Finish = Callable[[Iterator[Any]], Any]
+_TRANSPARENT_ITERATORS: set[type] = {enumerate, zip, map, filter, reversed}
+_TRANSPARENT_ITERATORS |= {type(iter([])), type(iter(())), type(reversed([]))}
 
 
 def inside(value: Any) -> Iterable[Any]:
@@ -30,8 +33,10 @@ def inside(value: Any) -> Iterable[Any]:
         return value.func, value.args, value.keywords
     if kind is containers.Raised:
         return value.error.args, vars(value.error)
-    if kind in (enumerate, zip, map, filter):
+    if kind in _TRANSPARENT_ITERATORS:
         return value.__reduce__()[1]  # type: ignore[no-any-return]
+    if kind is GeneratorType:
+        return list(inspect.getgeneratorlocals(value).values())
     if issubclass(kind, (type, type(np), np.ndarray)):
         return ()
     held = dict.values(value) if issubclass(kind, dict) else ()

@@ -194,6 +194,8 @@ def children(value: Any) -> list[Any]:
         found += dict.values(value)
     elif isinstance(value, list | tuple | deque | set | frozenset):
         found += value
+    elif type(value) in (enumerate, zip, map, filter):
+        found += value.__reduce__()[1]
     return found
 
 

@@ -219,7 +219,7 @@ def is_own(frame: FrameType) -> bool:
 
 def locate(frames: Iterator[tuple[FrameType, int]]) -> Iterator[Location]:
     """The user's lines among `frames`, one for each function."""
-    previous = None
+    previous: Location | None = None
     for frame, line in frames:
         code = frame.f_code
         if is_own(frame):
@@ -233,9 +233,10 @@ def locate(frames: Iterator[tuple[FrameType, int]]) -> Iterator[Location]:
             continue
         else:
             here = Location(code.co_filename, line, code.co_qualname)
-        if (here.filename, here.function) != previous:
-            previous = here.filename, here.function
+        # One call of a converted function can have several frames.
+        if not previous or previous[:2] != here[:2] and previous[::2] != here[::2]:
             yield here
+        previous = here
 
 
 def callers() -> Iterator[tuple[FrameType, int]]:

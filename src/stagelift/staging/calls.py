@@ -260,6 +260,8 @@ def _call_as_is(
         result = overrides.container_method(function, *arguments, **options)
         if result is not NotImplemented:
             return result
+    if (twin := policy.python_twin(function)) and host.holds_staged(given, _NEARBY):
+        return converted(twin)(*arguments, **options)
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
     if owner is Owner.FRAMEWORK:

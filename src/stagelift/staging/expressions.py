@@ -84,7 +84,9 @@ class Rewriter:
     def cells(self, node: Any, names: Iterable[str]) -> ast.Lambda:
         """A lambda that is never called: its closure holds the variables."""
         place = at(node)
-        loads: list[ast.expr] = [ast.Name(name, LOAD, **place) for name in dict.fromkeys(names)]
+        # To name either of these would give the function a `__class__` variable.
+        wanted = (n for n in names if n not in ("super", "__class__") or n in self.plan.free)
+        loads: list[ast.expr] = [ast.Name(name, LOAD, **place) for name in dict.fromkeys(wanted)]
         return function_of((), ast.Tuple(loads, LOAD, **place))
 
     def thunk(self, node: Any, visit: Callable[[Any], ast.expr] | None = None) -> ast.Lambda:
@@ -191,6 +193,17 @@ class Rewriter:
         if kind in _RELATIONS:
             return hook(_RELATIONS[kind], node, *operands)
         return hook("binary", node, self._name_of(node, node.ops[0]), *operands)
+
+    def resumed(self, node: Any, value: ast.expr) -> ast.expr:
+        """A generator can go on in any region, which must see its writes to outer variables."""
+        for name in self.plan.declared:
+            value = hook("watch", node, value, self.cells(node, [name]))
+        return value
+
+    def _Yield(self, node: Any) -> Any:
+        return self.resumed(node, self.inside(node))
+
+    _YieldFrom = _Yield
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
         if not self._thunks:

@@ -124,14 +124,14 @@ def _slot(holder: Any) -> Slot:
 
 
 def assign(holder: Any, value: Any) -> Any:
-    watch(holder)
-    _slot(holder).set(value)
+    _slot(holder).set(watch(value, holder))
     return value
 
 
-def watch(holder: Any) -> None:
+def watch(value: Any, holder: Any) -> Any:
     if local.session is not None and local.session.journal is not None:
         local.session.journal.watch(_slot(holder))
+    return value
 
 
 def without_ours(function: Any, found: Any, frame: Any) -> Any:

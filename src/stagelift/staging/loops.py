@@ -305,6 +305,7 @@ class For(_Statement):
                 pull = branching.Inert(lambda box=box: box.append(next(iterator, _END)))  # type: ignore[misc]
                 branching.branch(stop, branching.constant(ABSENT), pull)
                 item = box[0]
+            frame.note_raised()
             if item is _END:
                 return
             self.trips += 1

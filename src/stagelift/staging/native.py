@@ -29,7 +29,6 @@ class NativeForm(Rewriter):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, full=plan.suspends)
         self._context: Site | None = None  # the open zone, and what is held in it
-        self._declared: set[str] = set()
         self._held = 0
         self._exits = 0
 
@@ -49,7 +48,8 @@ class NativeForm(Rewriter):
             ]
             self.moved += plan.locals
         elif plan.suspends:
-            body = self.block(plan.body)
+            start = ast.Expr(self.resumed(anchor, ast.Constant(None, **place)), **place)
+            body = [start, *self.block(plan.body)] if plan.declared else self.block(plan.body)
         else:
             self._context = Site(plan, None)
             body = self.block(plan.body)
@@ -80,17 +80,10 @@ class NativeForm(Rewriter):
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         for node in statements:
-            mark = len(self.names)
             if self._context is None and isinstance(node, _HANDS_OVER) and not suspends(node):
-                new = self._zone(node)
+                result += self._zone(node)
             else:
-                new = self.statement(node)
-            if self.full and (shared := self._declared.intersection(self.names[mark:])):
-                for name in sorted(shared):
-                    result.append(
-                        ast.Expr(hook("watch", node, self.cells(node, [name])), **at(node))
-                    )
-            result += new
+                result += self.statement(node)
         return result
 
     def _zone(self, node: ast.stmt) -> list[ast.stmt]:
@@ -108,8 +101,6 @@ class NativeForm(Rewriter):
         if method := getattr(self, f"_on_{type(node).__name__}", None):
             return method(node)  # type: ignore[no-any-return]
         self._exits += isinstance(node, ast.Return | ast.Break)
-        if isinstance(node, ast.Global | ast.Nonlocal):
-            self._declared.update(node.names)
         return [self.visit(node)]
 
     def _site(self, node: Any, operand: ast.AST | None = None) -> ast.Constant:

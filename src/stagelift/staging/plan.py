@@ -64,6 +64,12 @@ class Plan:
                     pending += children
         return found
 
+    @cached_property
+    def declared(self) -> list[str]:
+        """The names in `global` and `nonlocal` statements."""
+        found = [n for n in walk_scope(list(self.body)) if isinstance(n, ast.Global | ast.Nonlocal)]
+        return [name for statement in found for name in statement.names]
+
     def assigned(self, node: ast.AST) -> tuple[str, ...]:
         """The variables that a statement may bind or delete."""
         if node not in self._assigned:

@@ -1,16 +1,21 @@
 """Whose code a callable is, which decides whether it is converted."""
 
+import ast
 import functools
+import importlib
+import inspect
 import os
 import site
 import sys
 import sysconfig
 import weakref
 from enum import Enum, auto
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from stagelift.runtime.session import current
+from stagelift.source import read_file
 
 
 class Owner(Enum):
@@ -116,3 +121,21 @@ def owner_of_native(function: Any) -> Owner:
 @functools.lru_cache(maxsize=1024)
 def _defining_module(kind: type, method: str) -> str:
     return next((base for base in kind.__mro__ if method in vars(base)), type).__module__
+
+
+def python_twin(function: Any) -> FunctionType | None:
+    """The standard library's own Python version of a function that it also has in C."""
+    module = getattr(function, "__module__", None)
+    if module not in ("_bisect", "_heapq", "_statistics"):
+        return None
+    return _without_accelerator(module[1:]).get(function.__name__)
+
+
+@functools.cache
+def _without_accelerator(module: str) -> dict[str, Any]:
+    path = inspect.getfile(importlib.import_module(module))
+    tree = read_file(Path(path)).tree
+    kept = [statement for statement in tree.body if not isinstance(statement, ast.Try)]
+    namespace = {"__name__": module}
+    exec(compile(ast.Module(kept, []), path, "exec"), namespace)
+    return namespace
