@@ -39,6 +39,14 @@ def small_resnet():
     return timm.create_model("resnet18", num_classes=5, channels=(8, 8, 16, 16), drop_rate=0.2)
 
 
+def small_distilbert():
+    from transformers import DistilBertConfig, DistilBertModel
+
+    return DistilBertModel(
+        DistilBertConfig(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32)
+    )
+
+
 def names(nodes):
     return [node.name for node in nodes]
 

@@ -10,15 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from stagelift import edit
 from stagelift.source import source_of
-from tests.editing.support import small_resnet
-
-
-def distilbert():
-    from transformers import DistilBertConfig, DistilBertModel
-
-    return DistilBertModel(
-        DistilBertConfig(vocab_size=50, dim=16, n_layers=2, n_heads=2, hidden_dim=32)
-    )
+from tests.editing.support import small_distilbert, small_resnet
 
 
 def gpt2():
@@ -54,7 +46,7 @@ MODELS = {
     "group_norm": (lambda: nn.GroupNorm(2, 4), floats((3, 4, 5))),
     "rms_norm": (lambda: nn.RMSNorm(4), floats((3, 4))),
     "resnet": (small_resnet, floats((2, 3, 32, 32))),
-    "distilbert": (distilbert, tokens),
+    "distilbert": (small_distilbert, tokens),
     "gpt2": (gpt2, tokens),
 }
 VISITS = []

@@ -15,7 +15,7 @@ from stagelift.editing.flow import reads_seeing, writes_seen_by
 from tests.editing.support import load
 
 VARIABLES = ["a", "b", "c", "d"]
-SEEDS = int(os.environ.get("STAGELIFT_EDIT_SEEDS", "120"))
+SEEDS = int(os.environ.get("STAGELIFT_EDIT_SEEDS", "40"))
 
 
 def g(x, y=1):

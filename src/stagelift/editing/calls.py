@@ -57,6 +57,12 @@ def signature_of(node: Node) -> inspect.Signature | None:
     return _signature(function, function is not callee)
 
 
+def positional_names(node: Node) -> list[str]:
+    signature = signature_of(node)
+    parameters = signature.parameters.values() if signature else ()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
 def check_call(node: Node) -> Node:
     call, signature = node._syntax, signature_of(node)
     if signature is not None and not _is_unpacked(call):
@@ -212,11 +218,9 @@ def set_argument(program: Program, node: Node, key: int | str, value: object) ->
 
 def _as_written(node: Node, key: int | str) -> int | str:
     """The position of a parameter that is passed by position, or the name of one passed by name."""
-    signature = signature_of(node)
-    if signature is None or key in node._slots():
+    if key in node._slots():
         return key
-    names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    given = node._syntax.args
+    names, given = positional_names(node), node._syntax.args
     with contextlib.suppress(ValueError, IndexError):
         other = names.index(key) if isinstance(key, str) else names[key]
         if isinstance(other, int):

@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from stagelift.errors import EditError
 from stagelift.source import compile_nested
+from stagelift.source.edited import EDITED_PREFIX
 from stagelift.source.files import parse
 from stagelift.source.nesting import define
 
@@ -30,7 +31,7 @@ def compile_function(
     code = original.__code__
     qualname = code.co_qualname.replace("<lambda>", "_lambda")
     digest = blake3(text.encode(errors="surrogatepass")).hexdigest(6)
-    filename = f"<edited {qualname} {digest}>"
+    filename = f"{EDITED_PREFIX}{qualname} {digest}>"
     try:
         syntax, file = parse_function(text, filename)
         free = dict.fromkeys([*code.co_freevars, *added])

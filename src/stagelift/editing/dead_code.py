@@ -13,6 +13,7 @@ from stagelift.editing.objects import UNKNOWN, class_attribute, is_torch
 from stagelift.editing.program import Program
 from stagelift.editing.resolving import callees_of, values_of
 from stagelift.editing.structure import Line, accesses_in
+from stagelift.source import is_edited
 
 _BUILTINS = (abs, bool, divmod, float, int, isinstance, len, pow, range, round, slice, str, type)
 _LIBRARIES = ("math", "jax.numpy", "jax.nn", "torch.nn.functional", "torch")
@@ -24,7 +25,7 @@ _PURE_SYNTAX = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Call, ast.keyword),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Lambda, ast.NamedExpr),
     *(ast.Tuple, ast.List, ast.Dict, ast.Set, ast.JoinedStr, ast.FormattedValue),
-    *(ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass),
+    *(ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass, ast.cmpop),
 )
 
 
@@ -53,6 +54,8 @@ def remove_dead_code(program: Program, pure: Collection[object]) -> int:
 
 
 def _is_removable(program: Program, line: Line, pure: Collection[object]) -> bool:
+    if isinstance(line.syntax, ast.Expr) and isinstance(line.syntax.value, ast.Constant):
+        return False  # A string that serves as a comment.
     # A loop may consume an iterator or never end; code under `try` may be there to raise.
     if line.form and not line.head.form.startswith("if"):
         return False
@@ -101,13 +104,15 @@ def _is_pure_call(node: Node, pure: Collection[object]) -> bool:
 
 
 def _is_pure(callee: Any) -> bool:
+    if callee is UNKNOWN:
+        return False
     if is_torch(callee):
         package, _, family = type(callee).__module__.rpartition(".")
         return (
             package == "torch.nn.modules"
             and family in _STATELESS_LAYERS
             and not type(callee).__name__.startswith(("Lazy", "RReLU", "Multihead", "Fractional"))
-            and type(callee).forward.__code__.co_filename[0] != "<"
+            and not is_edited(type(callee))
             and not (callee._forward_hooks or callee._forward_pre_hooks)
             and not getattr(callee, "inplace", False)
         )

@@ -4,11 +4,13 @@ Nothing is stored that an edit could make stale. A query walks from its access, 
 take it straight to the next statement that mentions the name.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from math import inf
 
 from stagelift.editing.shapes import JUMPS, NORMAL, Label, Port
 from stagelift.editing.structure import (
+    ORDER,
     STOP,
     Access,
     Block,
@@ -23,12 +25,14 @@ from stagelift.editing.structure import (
 
 def writes_seen_by(read: Access) -> list[Access]:
     """The writes whose value a read can get, in source order."""
-    if isinstance(read, InnerAccess):
+    if type(read) is InnerAccess:
         return read.linked
     line, name = read.node._line, read.name
     program = read.node._program
     if name not in program.root.writes:
-        return [write for write in program.header.accesses if write.name == name]
+        return [program.parameters[name]] if name in program.parameters else []
+    if name not in program.deferred and (write := _write_just_before(line, read)):
+        return [write]
     walk = _Backward(name)
     if walk.scan(line, _phase(line, read.index)[0], read.index):
         walk.start(line, read.index)
@@ -42,12 +46,14 @@ def writes_seen_by(read: Access) -> list[Access]:
 
 def reads_seeing(write: Access) -> list[Access]:
     """The reads that can get the value of a write, in source order."""
-    if isinstance(write, InnerAccess):
+    if type(write) is InnerAccess:
         return write.linked
     line, name = write.node._line, write.name
     program = write.node._program
     if name not in program.root.writes and line.form == "def":
         return list(accesses_in(program.root, name, written=False))
+    if name not in program.deferred and (reads := _reads_just_after(line, write)) is not None:
+        return reads
     walk = _Forward(name)
     walk.start(line, write.index)
     found = walk.found
@@ -56,6 +62,42 @@ def reads_seeing(write: Access) -> list[Access]:
             found += (r for r in accesses_in(program.root, name, written=False) if _later(r, write))
         found += (r for r in program.deferred[name] if r.kind == "read" and _later(write, r))
     return in_order(found)
+
+
+def _write_just_before(line: Line, read: Access) -> Access | None:
+    """The commonest answer, without a walk: a plain assignment further up the same block."""
+    block = line.block
+    writers = block.writes.get(read.name)
+    if not writers or not line.plain or not block.runs(line):
+        return None
+    position = bisect_left(writers, line.order, key=ORDER)
+    writer = writers[position - 1]
+    return writer.accesses[-1] if position and writer.plain else None
+
+
+def _reads_just_after(line: Line, write: Access) -> list[Access] | None:
+    """Likewise: the reads in straight-line code, up to a plain assignment."""
+    if not line.plain or line.block.header.form != "def":
+        return None
+    block, name = line.block, write.name
+    writers = block.writes[name]
+    position = bisect_right(writers, line.order, key=ORDER)
+    if position == len(writers):
+        return None
+    last = writers[position]
+    if not last.plain or not block.runs(last):
+        return None
+    readers, found = block.reads.get(name, ()), []
+    for i in range(bisect_right(readers, line.order, key=ORDER), len(readers)):
+        reader = readers[i]
+        if reader.order > last.order:
+            break
+        if reader.form:
+            return None
+        for access in reader.accesses:
+            if access.name == name and access.kind == "read":
+                found.append(access)
+    return found
 
 
 def writes_reaching(point: Line | tuple[Block, float], name: str) -> list[Access]:

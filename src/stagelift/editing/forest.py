@@ -190,4 +190,6 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > 10 * gc.get_threshold()[0]:
+                gc.collect(1)  # One pass over the new objects, in place of one per generation.
             gc.enable()

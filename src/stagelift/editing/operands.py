@@ -23,3 +23,10 @@ def dotted_name(syntax: Any) -> str | None:
         base = dotted_name(syntax.value)
         return base and f"{base}.{syntax.attr}"
     return syntax.id if isinstance(syntax, ast.Name) else None
+
+
+def is_path(syntax: Any) -> bool:
+    """Whether an expression only names a value, as `x`, `self.a` and `self.layers[0]` do."""
+    if isinstance(syntax, ast.Subscript):
+        return isinstance(syntax.slice, ast.Constant) and is_path(syntax.value)
+    return isinstance(syntax, ast.Constant) or dotted_name(syntax) is not None

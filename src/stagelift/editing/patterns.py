@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from stagelift.editing.calls import call_text, signature_of
+from stagelift.editing.calls import call_text, check_call, positional_names
 from stagelift.editing.flow import reads_seeing, writes_seen_by
 from stagelift.editing.nodes import Node
 from stagelift.editing.objects import UNKNOWN
-from stagelift.editing.operands import dotted_name
+from stagelift.editing.operands import dotted_name, is_path
 from stagelift.editing.program import Program
 from stagelift.editing.references import refer
 from stagelift.editing.resolving import read_at, values_of
 from stagelift.editing.structure import Access, Line, following, place
 from stagelift.editing.text import Text, bracketed
-from stagelift.editing.values import evaluated_before, lift, put, stands_alone
+from stagelift.editing.values import evaluated_before, fitted, lift, put
 from stagelift.errors import EditError
 
 if TYPE_CHECKING:
@@ -69,8 +69,6 @@ class Rule:
         self.result = result
         annotations = inspect.get_annotations(pattern.function, eval_str=True)
         self.classes = {n: kind for n, kind in annotations.items() if isinstance(kind, type)}
-        if body is not None and len(body.inputs) != len(self.names):
-            raise EditError(f"the replacement must take the pattern's parameters, {self.names}")
 
     def rewrite(self, program: Program) -> int:
         count, made = 0, set[Node]()
@@ -87,7 +85,8 @@ class Rule:
             if match is None:
                 raise EditError(f"{node} matches the pattern, but its operands cannot be kept")
             going = _going(node, match)
-            made.update(put(program, node._line, node._syntax, self._text(program, match)))
+            created = put(program, node._line, node._syntax, self._text(program, match))
+            made.update(check_call(new) if new.kind == "call" else new for new in created)
             for line in going:
                 program.remove(line)
             count += 1
@@ -134,7 +133,8 @@ class Rule:
         match.paired[pattern] = line, syntax
         if type(pattern) is not type(syntax) or isinstance(pattern, ast.Name | ast.Lambda):
             return False
-        ours, theirs = _fields(pattern_line, pattern), _fields(line, syntax)
+        names = _parameter_names(line, syntax)
+        ours, theirs = _fields(pattern, names), _fields(syntax, names)
         return ours.keys() == theirs.keys() and all(
             self._agree((pattern_line, part), (line, theirs[key]), match)
             if isinstance(part, ast.expr) and isinstance(theirs[key], ast.expr)
@@ -156,21 +156,24 @@ class Rule:
 
     def _text(self, program: Program, match: Match) -> Text:
         sites = [match.inputs[name] for name in self.names]
+        simple = [is_path(syntax) for _, syntax in sites]
+        # A path can be used twice, or stay where it is too, so its nodes are made anew.
         texts = [line.text(syntax) for line, syntax in sites]
-        simple = [bool(dotted_name(s)) or isinstance(s, ast.Constant) for _, s in sites]
+        texts = [Text(t.string) if plain else t for t, plain in zip(texts, simple, strict=True)]
         if self.body is not None and (inlined := _inline(program, self.body, texts, simple)):
             return inlined
         arguments = {i: bracketed(text, tight=False) for i, text in enumerate(texts)}
         return call_text(program, self.replacement, arguments)[0]  # type: ignore[arg-type]
 
 
-def _fields(line: Line, syntax: Any) -> dict[Any, Any]:
+def _parameter_names(line: Line, syntax: Any) -> dict[int, str]:
+    node = next((node for node in line.nodes if node._syntax is syntax), None)
+    return dict(enumerate(positional_names(node))) if node else {}
+
+
+def _fields(syntax: Any, names: dict[int, str]) -> dict[Any, Any]:
     """What two expressions of one kind must agree on."""
     if isinstance(syntax, ast.Call):
-        node = next((node for node in line.nodes if node._syntax is syntax), None)
-        signature = signature_of(node) if node else None
-        parameters = signature.parameters.values() if signature else ()
-        names = dict(enumerate(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD))
         given = {names.get(i, i): argument for i, argument in enumerate(syntax.args)}
         return {"()": syntax.func, **given, **{k.arg: k.value for k in syntax.keywords}}
     found = {}
@@ -236,10 +239,10 @@ def _unsteady(node: Node, match: Match) -> Iterator[Site]:
     """The operands in earlier statements that would be different, or run again, at the anchor."""
     going = _going(node, match)
     for line, syntax in match.inputs.values():
-        if line is node._line or isinstance(syntax, ast.Constant):
+        if line is node._line:
             continue
         writes = _writes_between(line, syntax, node._line)
-        if not dotted_name(syntax) or any(write.node._line not in going for write in writes):
+        if not is_path(syntax) or any(write.node._line not in going for write in writes):
             yield line, syntax
 
 
@@ -261,6 +264,9 @@ def _inline(
     ):
         return None
     line, syntax = result
+    signature = source.header.syntax.args
+    if len(signature.posonlyargs + signature.args) != len(texts) or len(body.inputs) != len(texts):
+        return None
     closed = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.BoolOp, ast.IfExp)
     if any(isinstance(part, closed) for part in ast.walk(syntax)) or source.deferred:
         return None
@@ -278,12 +284,11 @@ def _inline(
     reads = [access for access in line.accesses if access.kind == "read"]
     for read in sorted(reads, key=lambda read: line.span(read.syntax), reverse=True):
         if read.name in positions:
-            tight = not stands_alone(line, read.syntax)
-            new: Text | str = bracketed(texts[positions[read.name]], tight=tight)
+            new = texts[positions[read.name]]
         elif (value := source.namespace.lookup(read.name)) is UNKNOWN:
             return None
         else:
-            new = bracketed(Text(refer(program, value, read.name)), tight=True)
+            new = Text(refer(program, value, read.name))
         first, last = line.span(read.syntax)
-        text = text.splice(first - start, last - start, new)
+        text = text.splice(first - start, last - start, fitted(line, read.syntax, new))
     return text

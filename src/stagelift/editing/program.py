@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 # Text whose validity depends on the rest of the function.
 _FAR_REACHING = re.compile(r"\b(?:yield|global|nonlocal)\b")
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_LINE_STATE = ("sheet", "syntax", "start", "end", "form", "accesses", "nodes", "second_phase")
+_LINE_TEXT = ("sheet", "syntax", "start", "end", "form")
+_LINE_SCAN = ("accesses", "nodes", "second_phase", "plain")
 
 
 class _Edit:
@@ -60,7 +61,6 @@ class Program:
         self.defaults: dict[str, Any] = {}  # of the inputs that edits added
         self.references: dict[int, str] = {}  # the text for each value that edits have used
         self.declared: set[str] = set()  # `global` and `nonlocal` names
-        self.named: dict[str, Node] = {}
         self.node_names = Names()
         self.deferred: dict[str, list[Access]] = {}
         self.deletions: dict[str, list[Access]] = {}
@@ -70,7 +70,8 @@ class Program:
         assert self.header.body is not None
         self.root: Block = self.header.body
         self.docstring = self.root.lines[0] if ast.get_docstring(syntax, False) else None
-        self.named.update((node.name, node) for node in scanner.created)
+        self.named = {node.name: node for node in scanner.created}
+        self.parameters = {write.name: write for write in self.header.accesses}
         self._note_rare(scanner.rare, True)
 
     @cached_property
@@ -83,14 +84,11 @@ class Program:
         self.history.on_undo(self.variables.release, name)
         return name
 
-    def parameter(self, name: str) -> Access | None:
-        return next((write for write in self.header.accesses if write.name == name), None)
-
     def is_local(self, name: str) -> bool:
         if "." in name or name in self.declared or name == self.namespace.receiver:
             return False
         writes = accesses_in(self.root, name, written=True)
-        return any(write.kind != "mutate" for write in writes) or bool(self.parameter(name))
+        return any(write.kind != "mutate" for write in writes) or name in self.parameters
 
     def mentions(self, name: str) -> bool:
         """Whether a new variable of this name could be confused with anything."""
@@ -104,8 +102,9 @@ class Program:
         lines = {read.node._line for reads in self.deferred.values() for read in reads}
         return {word for line in lines for word in identifiers(line.source)}
 
-    def lines(self) -> Iterator[Line]:
-        return (line for line in self.header.walk() if line is not self.docstring)
+    def lines(self) -> list[Line]:
+        lines = list(self.header.walk())
+        return lines[:1] + lines[2:] if self.docstring else lines
 
     def source(self, replaced: dict[Line, str] | None = None) -> str:
         texts = replaced or {}
@@ -195,12 +194,14 @@ class Program:
             self._watch_region(line.block, line)
         self._drop(line)
         self.history.on_undo(self._refile, line, names)
-        self.history.keep(line, *_LINE_STATE)
+        self.history.keep(line, *_LINE_TEXT, *_LINE_SCAN)
         line.sheet, line.syntax, line.form = sheet, syntax, form
         line.start, line.end = start, start + len(text.string)
         scanner.scan(line)
         names.update(access.name for access in line.accesses)
         self._refile(line, names)
+        if line is self.header:
+            self.history.set(self, "parameters", {write.name: write for write in line.accesses})
         self._adopt(scanner)
         return [node for node in line.nodes if node in scanner.created]
 
@@ -297,7 +298,7 @@ class Program:
     def _unbound_readers(self, name: str) -> set[Node]:
         if name not in self.root.reads:
             return set()
-        reads = [] if self.parameter(name) else reads_seeing_entry(self.root, name)
+        reads = [] if name in self.parameters else reads_seeing_entry(self.root, name)
         for deletion in self.deletions.get(name, ()):
             reads += reads_seeing(deletion)
         return {read.node for read in reads if not read.deferred}

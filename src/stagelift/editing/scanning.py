@@ -14,7 +14,7 @@ from stagelift.analysis.scopes import (
 )
 from stagelift.editing.mutation import changed_by, shares_memory
 from stagelift.editing.nodes import Kind, Node
-from stagelift.editing.operands import always_evaluated, operands_of
+from stagelift.editing.operands import always_evaluated, is_path, operands_of
 from stagelift.editing.structure import Access, AccessKind, InnerAccess, Line
 from stagelift.editing.text import Span
 
@@ -28,6 +28,7 @@ _KINDS: dict[type, Kind] = {
     **dict.fromkeys(_OPERATORS, "operator"),
     **dict.fromkeys(_COMPREHENSIONS, "comprehension"),
 }
+_VALUED = frozenset({ast.Assign, ast.Expr, ast.AnnAssign})
 _STATEMENT_KINDS: dict[type, Kind] = {
     ast.Assign: "assign",
     ast.AnnAssign: "assign",
@@ -47,9 +48,14 @@ def label_of(syntax: Any) -> str:
     kind = type(syntax)
     if kind is ast.Call:
         function = syntax.func
+        if type(function) is ast.Attribute:
+            return function.attr
+        match function:
+            case ast.Subscript(ast.Name("self"), ast.Constant(int(position))):
+                return str(position)  # as PyTorch names the layers of a Sequential
         while type(function) in (ast.Subscript, ast.Call):
             function = getattr(function, "func", None) or function.value
-        return function.attr if type(function) is ast.Attribute else getattr(function, "id", "call")
+        return getattr(function, "attr", None) or getattr(function, "id", "call")
     if kind is ast.Assign and type(syntax.targets[0]) is ast.Name:
         return syntax.targets[0].id
     operator = syntax.ops[0] if kind is ast.Compare else getattr(syntax, "op", syntax)
@@ -69,19 +75,25 @@ class Scanner:
         self.rare: list[Access] = []  # deferred accesses and deletions
         self._inner: dict[str, InnerAccess] = {}  # the variables of enclosing comprehensions
         self._conditional = self._deferring = False
+        self.accesses: list[Access]
+        self.nodes: list[Node]
         self._discarded: ast.AST | None = None
 
     def scan(self, line: Line) -> None:
-        self.line, self.accesses, self.nodes = line, list[Access](), list[Node]()
-        self.split: int | None = None
+        self.line = line
+        line.accesses = accesses = self.accesses = []
+        line.nodes = self.nodes = []
+        line.second_phase = self._write_count = 0
         if not line.form:
             self._statement(line.syntax)
         elif line.form == "def":
             self._signature(line.syntax)
         else:
             self._header(line.syntax, line.form.split(" ")[0].rstrip(":*"))
-        line.accesses, line.nodes = self.accesses, self.nodes
-        line.second_phase = len(self.accesses) if self.split is None else self.split
+        line.plain = self._write_count == 1 and not line.form and accesses[-1].kind == "bind"
+        line.plain = line.plain and accesses[-1].certain
+        if not line.form.startswith(("for", "case")):
+            line.second_phase = len(accesses)
 
     def _node(self, kind: Kind, syntax: Any, label: str, outer: Node | None) -> Node:
         line, node = self.line, None
@@ -112,7 +124,7 @@ class Scanner:
         node = self._node(keyword, syntax, keyword, None)
         if keyword == "for":
             self._value(syntax.iter, node)
-            self.split = len(self.accesses)
+            self.line.second_phase = len(self.accesses)
             self._target(syntax.target, node)
         elif keyword == "with":
             for item in syntax.items:
@@ -124,7 +136,7 @@ class Scanner:
             for part in parts:
                 if isinstance(part, ast.Name):
                     self._value(part, node)
-            self.split = len(self.accesses)
+            self.line.second_phase = len(self.accesses)
             self._bind_all(parts, node)
             self._values([syntax.guard], node)
         else:
@@ -134,7 +146,7 @@ class Scanner:
 
     def _statement(self, syntax: Any) -> None:
         kind = type(syntax)
-        value: Any = syntax.value if kind in (ast.Assign, ast.Expr, ast.AnnAssign) else None
+        value: Any = syntax.value if kind in _VALUED else None
         self._discarded = value if kind is ast.Expr else None
         if type(value) in _KINDS:
             node = self._node(_KINDS[type(value)], value, label_of(value), None)
@@ -210,7 +222,10 @@ class Scanner:
     def _operands(self, syntax: Any, node: Node) -> None:
         kind = type(syntax)
         if kind is ast.Call:
-            self._value(syntax.func, node)
+            callee = syntax.func
+            while type(callee) is ast.Subscript and is_path(callee):  # It only picks a layer.
+                callee = callee.value
+            self._value(callee, node)
             for argument in syntax.args:
                 self._value(argument, node)
             for keyword in syntax.keywords:
@@ -325,4 +340,5 @@ class Scanner:
         if self._deferring or kind == "unbind":
             self.rare.append(write)
         self.accesses.append(write)
+        self._write_count += 1
         node._writes += (write,)

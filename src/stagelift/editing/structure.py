@@ -47,13 +47,14 @@ class Line:
 
     __slots__ = (
         *("accesses", "block", "body", "clauses", "end", "exits", "form", "head", "lead"),
-        *("nodes", "order", "second_phase", "shape", "sheet", "start", "syntax", "tail"),
+        *("nodes", "order", "plain", "second_phase", "shape", "sheet", "start", "syntax", "tail"),
     )
     block: "Block"
     order: int  # grows along a block
     accesses: list[Access]  # in the order of evaluation
     second_phase: int  # where the accesses start that bind a loop's item or a pattern's names
     nodes: list["Node"]  # in the order of evaluation, so the line's own node is last
+    plain: bool  # a simple statement whose only write is certain, and comes last
     shape: Shape
 
     def __init__(self, sheet: Sheet, syntax: Any, start: int, end: int, lead: str, tail: str):
@@ -90,7 +91,10 @@ class Line:
             yield clause
             if clause.body is not None:
                 for line in clause.body.lines:
-                    yield from line.walk() if line.clauses else (line,)
+                    if line.clauses:
+                        yield from line.walk()
+                    else:
+                        yield line
 
     def enclosers(self) -> Iterator["Line"]:
         """The headers of the clauses around this line, innermost first, without the `def`."""

@@ -131,8 +131,8 @@ def parse_expression(source: str) -> ast.expr:
 
 
 _ATOMS = (
-    *(ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Dict, ast.Set),
-    *(ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp),
+    *(ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.List, ast.Dict),
+    *(ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp),
 )
 _LOOSEST = (ast.Tuple, ast.NamedExpr, ast.Yield, ast.YieldFrom)
 

@@ -19,6 +19,7 @@ from stagelift.editing.objects import UNKNOWN
 from stagelift.editing.operands import dotted_name
 from stagelift.editing.patterns import Rule
 from stagelift.editing.program import Program
+from stagelift.editing.references import refer
 from stagelift.editing.scanning import label_of
 from stagelift.editing.text import parse_expression
 from stagelift.errors import EditError, SourceError
@@ -249,6 +250,11 @@ class SymbolTree:
                     with tree._program.editing("rewrite"):
                         count += rule.rewrite(tree._program)
         return count
+
+    def refer(self, value: object) -> str:
+        """Text that stands for any value in this function, for use in inserted source."""
+        with self._program.editing("refer") as program:
+            return refer(program, value)
 
     def transaction(self) -> AbstractContextManager[None]:
         """A `with` block whose edits all stand, or are all undone if it raises."""

@@ -6,7 +6,7 @@ from typing import Any
 from stagelift.editing.flow import writes_reaching
 from stagelift.editing.layout import header_parts
 from stagelift.editing.nodes import Code, Node, Output
-from stagelift.editing.operands import always_evaluated, dotted_name, operands_of
+from stagelift.editing.operands import always_evaluated, dotted_name, is_path, operands_of
 from stagelift.editing.program import Program
 from stagelift.editing.references import refer
 from stagelift.editing.structure import Access, Block, Line
@@ -37,14 +37,19 @@ def put_all(program: Program, line: Line, changes: list[tuple[Any, Text | str]])
         start, end = line.span(syntax)
         if any(isinstance(p, ast.JoinedStr) for p in _around(line, syntax)):
             _check_in_string(line, syntax, new)
-        new = bracketed(Text.join(new), tight=not stands_alone(line, syntax))
-        # A generator that is a call's only argument owns the call's brackets. Keywords need room.
-        if isinstance(syntax, ast.GeneratorExp):
-            new = Text.join("(", new, ")")
-        before, after = text.string[start - 1 : start], text.string[end : end + 1]
-        new = Text.join(" " * before.isalnum(), new, " " * after.isalnum())
-        text = text.splice(start, end, new)
+        text = text.splice(start, end, fitted(line, syntax, Text.join(new)))
     return program.retext(line, text)
+
+
+def fitted(line: Line, syntax: Any, new: Text) -> Text:
+    """An expression with the brackets and spaces that it needs to stand in another's place."""
+    start, end = line.span(syntax)
+    before, after = line.source[:start][-1:], line.source[end : end + 1]
+    new = bracketed(new, tight=not _stands_alone(line, syntax))
+    # A generator that is a call's only argument owns the call's brackets.
+    if isinstance(syntax, ast.GeneratorExp) or (after == "." and new.string.isdecimal()):
+        return Text.join("(", new, ")")
+    return Text.join(" " * before.isalnum(), new, " " * after.isalnum())
 
 
 def _check_in_string(line: Line, syntax: Any, new: Text | str) -> None:
@@ -65,7 +70,7 @@ def _around(line: Line, syntax: Any) -> list[Any]:
     return []
 
 
-def stands_alone(line: Line, syntax: Any) -> bool:
+def _stands_alone(line: Line, syntax: Any) -> bool:
     around = _around(line, syntax)
     holder = around[-1] if around else None
     if isinstance(holder, ast.Call):
@@ -109,7 +114,7 @@ def evaluated_before(line: Line, syntax: Any) -> list[Any] | None:
 
 def _effects(syntax: Any, is_callee: bool = False) -> list[Any]:
     """The parts of an expression whose value depends on when they are evaluated."""
-    if isinstance(syntax, ast.Name | ast.Constant) or (is_callee and dotted_name(syntax)):
+    if isinstance(syntax, ast.Name | ast.Constant) or (is_callee and is_path(syntax)):
         return []
     if isinstance(syntax, ast.Starred | ast.Slice | ast.Tuple) or (
         is_callee and isinstance(syntax, ast.Attribute)
