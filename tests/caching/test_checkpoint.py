@@ -450,3 +450,56 @@ def test_a_packages_temporary_file_is_no_output(runs, tmp_path):
     (left,) = Path().iterdir()
     left.unlink()
     assert (work(), runs()) == (None, 1)
+
+
+def test_a_package_may_set_a_variable_for_itself(runs, monkeypatch):
+    package = {"__name__": "numpy.setup", "__file__": np.__file__}
+    exec("import os\nprepare = lambda: os.environ.update(CHECKPOINT_MARK='set')", package)
+    prepare = package["prepare"]
+    work = checkpoint(lambda: print("ran") or prepare())
+    for _ in range(2):
+        monkeypatch.setenv("CHECKPOINT_MARK", "")
+        work()
+    assert runs() == 1
+
+
+def count_in_a_new_file(path):
+    count = int(path.read_text()) + 1 if path.exists() else 1
+    path.write_text(str(count))
+    return count
+
+
+def count_in_a_log(path):
+    with open(path, "a") as log:
+        log.write(".")
+    return len(path.read_text())
+
+
+@pytest.mark.parametrize("count", [count_in_a_new_file, count_in_a_log])
+def test_a_call_that_acts_on_its_own_output_always_runs(count):
+    with pytest.warns(CacheWarning, match="the file `count` changed"):
+        assert [checkpoint(count)(Path("count")) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_piece_of_an_address_is_not_taken_for_a_folder_of_data(monkeypatch):
+    monkeypatch.setattr(os, "walk", lambda folder: pytest.fail(f"walked {folder}"))
+    pieces = "//", "/", "/usr/", "..", "./", "~", "/**/*.txt"
+    assert checkpoint(lambda: len(pieces))() == 7
+
+
+def test_a_function_sent_by_value_shares_the_results(runs):
+    import cloudpickle
+
+    double = checkpoint(lambda x: print("ran") or 2 * x)
+    assert (double(1), pickle.loads(cloudpickle.dumps(double))(1), runs()) == (2, 2, 1)
+
+
+def test_a_log_of_an_inner_call_does_not_stop_the_outer_from_being_cached(runs):
+    @checkpoint
+    def inner(x):
+        with open("calls.log", "a") as log:
+            log.write("called")
+
+    outer = checkpoint(lambda x: print("ran") or inner(x))
+    outer(1), outer(2), outer(1), outer(2)
+    assert runs() == 2

@@ -177,6 +177,10 @@ class _Cached:
         Binder(function, options.ignore)  # Refuse a wrong name where it is written.
         self._known: tuple[Snapshot, Binder] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Process pools send a script's functions by value. What is known here is not theirs."""
+        return vars(self) | {"_known": None}
+
     def digest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallDigest:
         known = self._known
         if known is None or not known[0].is_current():
@@ -258,7 +262,8 @@ class _Call:
         if self.outdated and "generator random" in self.outdated.reads:
             self.cached.warn("draws from `random`, so it is reused only after the same seed")
         recording, start = Recording(self.cached.wrapper, self.digest, self.named), time.time()
-        self._tell_callers(self.named, math.inf)
+        for outer in watching.listeners(self.cached.wrapper):  # It may catch our exception.
+            outer.named = self.named | outer.named
         with watching.watch(recording):
             yield
         try:

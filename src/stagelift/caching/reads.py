@@ -75,6 +75,8 @@ class Recording:
         self.scratch: tuple[str, ...] = ()  # temporary files and folders of packages
         self.expires = math.inf
         self.draws: dict[str, bytes] = {}  # the states in which it left the random generators
+        self._tested: set[str] = set()  # paths whose state the user's code may have acted on
+        self.library_variables: set[str] = set()  # labels of those that packages set for themselves
         self._start = os.getcwd()
         self._module_count = len(sys.modules)
         self._generators = generators.states(digest.libraries, digest.uses_packages())
@@ -95,10 +97,12 @@ class Recording:
         if not self._made(os.path.abspath(path)):
             self.read(self._label(kind, path))
 
-    def probed(self, path: str) -> None:
+    def probed(self, path: str, by_user: bool) -> None:
         """The call asked about a file, as native readers often do before they open one."""
         if not self._made(os.path.abspath(path)):
             label = self._label("stamp" if self._counts_by_stamp(path) else "file", path)
+            if by_user:
+                self._tested.add(os.path.abspath(path))
             if label not in self.named:
                 self.named[label] = state_of(label)
 
@@ -124,6 +128,7 @@ class Recording:
     def finish(self) -> tuple[dict[str, str], list[str]]:
         """The reads, and the labels of those that did not stay the same during the call."""
         reads, before = self.digest.files(), dict(self.inputs)
+        rewritten = self._tested & self.outputs.keys()
         for label in {*reads, *self.named}:
             kind, _, name = label.partition(" ")
             whole = os.path.abspath(name)
@@ -131,9 +136,9 @@ class Recording:
                 reads[label] = ANY
             elif kind == "folder" and self._wrote_in(whole):
                 reads |= self._earlier_files(name) | {label: ANY}
-            elif not self._made(whole) and label in self.named:
+            elif label in self.named and (not self._made(whole) or whole in rewritten):
                 before[label] = self.named[label]
-        changed = [label for label, state in before.items() if state_of(label) != state]
+        changed = [label for label, state in before.items() if self._changed(label, state)]
         kept = [
             label for path, label in list(self.outputs.items()) if not path.startswith(self.scratch)
         ]
@@ -141,6 +146,12 @@ class Recording:
         reads |= {label: state for label, state in outputs.items() if state != "missing"}
         reads |= {label: state_of(label) for label in self._implicit()}
         return reads | self._random_draws() | before, changed
+
+    def _changed(self, label: str, state: str) -> bool:
+        kind, _, name = label.partition(" ")
+        if kind == "file" and os.path.abspath(name) in self.logs:
+            return True  # The call read what it appends to.
+        return label not in self.library_variables and state_of(label) != state
 
     def _wrote_in(self, folder: str) -> bool:
         return any(path.startswith(folder + os.sep) for path in (*self.outputs, *self.logs))

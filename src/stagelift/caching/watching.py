@@ -13,7 +13,7 @@ from typing import Any
 
 from stagelift.caching.reads import Recording
 from stagelift.identity.files import is_system_file
-from stagelift.identity.origins import PYTHON, is_installed_file, package_of_namespace
+from stagelift.identity.origins import is_installed_file, package_of_namespace
 
 CALLER = "checkpointed"  # The name of the function of ours that calls the user's.
 
@@ -23,6 +23,7 @@ _EVENTS = frozenset(
     | {"tempfile.mkstemp", "tempfile.mkdtemp"}
 )
 _OWN_MODULES = ("stagelift.caching.", "stagelift.identity.", "stagelift.source.")
+_THIN_MODULES = ("os", "genericpath", "pathlib", "tempfile", "collections")
 _IMPORT_STEPS = ("_find_and_load", "_find_spec", "find_spec")
 
 enclosing: ContextVar[tuple[Recording, ...]] = ContextVar("enclosing", default=())
@@ -72,15 +73,19 @@ def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
     return True
 
 
-def _is_called_by_a_package(frame: FrameType | None) -> bool:
-    while frame is not None and package_of_namespace(frame.f_globals) == PYTHON:
+def _is_by_user(frame: FrameType | None) -> bool:
+    """Whether the user's own code asked for this, and not a library in the course of its work."""
+    while frame is not None and frame.f_code.co_name not in ("resolve", "makedirs"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _THIN_MODULES:
+            return package_of_namespace(frame.f_globals) is None
         frame = frame.f_back
-    return frame is not None and package_of_namespace(frame.f_globals) is not None
+    return False
 
 
 def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
     if not _running or event not in _EVENTS:
         return
+    frame = sys._getframe(depth).f_back
     # An error here would fail the user's operation, which is about to report its own.
     with contextlib.suppress(OSError, ValueError, TypeError):
         target = arguments[1 if event in ("os.rename", "subprocess.Popen") else 0]
@@ -89,30 +94,30 @@ def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
             paths = [os.fsdecode(word) for word in words if os.path.isfile(word)]
         else:
             paths = [os.fsdecode("." if target is None else target)]
-        if event.startswith("tempfile") and not _is_called_by_a_package(sys._getframe().f_back):
-            return
+        flags = arguments[2] if event == "open" else 0
         for path in paths:
-            if _is_the_programs(sys._getframe(depth).f_back, path):
-                for recording in listeners():
-                    _tell(recording, event, path, arguments[2] if event == "open" else 0)
+            for recording in listeners() if _is_the_programs(frame, path) else ():
+                _tell(recording, event, path, flags, _is_by_user(frame))
 
 
-def _tell(recording: Recording, event: str, path: str, flags: int) -> None:
+def _tell(recording: Recording, event: str, path: str, flags: int, by_user: bool) -> None:
     if event in ("os.putenv", "os.unsetenv"):
         recording.read(f"variable {path}")  # If it ends up different, the call has an effect.
+        if not by_user:
+            recording.library_variables.add(f"variable {path}")
         return
     whole = os.path.abspath(path)
     if is_system_file(whole) or is_installed_file(whole):
         return
     if event == "os.stat":
         if not path.endswith((".py", ".pyc")):
-            recording.probed(path)
+            recording.probed(path, by_user)
     elif "__pycache__" in path:
         recording.read_path("file", importlib.util.source_from_cache(path))
     elif event in ("os.listdir", "os.scandir"):
         recording.read_path("listing", path)
     elif event.startswith("tempfile"):
-        recording.scratch += (whole,)
+        recording.scratch += () if by_user else (whole,)
     elif event == "os.mkdir":
         recording.new_folders += () if os.path.exists(path) else (whole + os.sep,)
     elif event == "sqlite3.connect":

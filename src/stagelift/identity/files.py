@@ -132,7 +132,7 @@ def _expand(text: str, fillers: list[object]) -> Iterator[str]:
         yield os.path.expanduser(text)
     if not (extension := _EXTENSION.search(text)):
         return
-    if "*" in text:
+    if "*" in text and not text.startswith("/*"):
         yield from glob.glob(text, recursive=True)
     template = "{}" + text if extension.start() == 0 else re.sub(r"\{\w+", "{", text)
     if 0 < len(fillers) ** (holes := template.count("{")) <= 4 * _FEW:
@@ -143,12 +143,13 @@ def _expand(text: str, fillers: list[object]) -> Iterator[str]:
 
 def _is_dataset(folder: str, is_path: bool) -> bool:
     """Whether to read all of a folder: not a project's, nor one named by an ordinary word."""
-    whole = os.path.abspath(folder)
+    whole = os.path.realpath(folder)
     if os.path.join(os.getcwd(), "").startswith(os.path.join(whole, "")):
         return False
     if whole in (os.path.expanduser("~"), "/tmp") or glob.glob("*.py", root_dir=folder):
         return False
-    return is_path or folder.endswith("/") or bool(os.path.splitext(whole)[1])
+    spelt_as_one = folder.endswith("/") and not os.path.isabs(folder)
+    return is_path or spelt_as_one or bool(os.path.splitext(whole)[1])
 
 
 def _existing(folder: str, names: Collection[str]) -> Iterator[str]:

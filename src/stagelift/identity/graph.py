@@ -115,9 +115,10 @@ class GraphWalker(LibraryWalker):
         for reference, found in zip(form.references, targets, strict=True):
             self._reference(reference, *found)
         self.note(name, blake3(form.digest + encode([rest for _, rest, _ in targets])).digest())
-        defaults = self._defaults(function)
-        if with_defaults and any(defaults):
-            self.part(f"a default of {name}", defaults)
+        if function.__defaults__ or code.co_kwonlyargcount or not with_defaults:
+            defaults = self._defaults(function)  # Read even if left out, so that they are watched.
+            if with_defaults:
+                self.part(f"a default of {name}", defaults)
         if own := {k: v for k, v in self.guards.mapping(vars(function)).items() if k[:2] != "__"}:
             self.part(f"an attribute of {name}", tuple(own.items()))
         self._details(function, name)
@@ -126,7 +127,8 @@ class GraphWalker(LibraryWalker):
 
     def _defaults(self, function: FunctionType) -> tuple[object, ...]:
         code = function.__code__
-        named = self.guards.mapping(self.guards.attribute(function, "__kwdefaults__") or {})
+        given = code.co_kwonlyargcount and self.guards.attribute(function, "__kwdefaults__")
+        named = self.guards.mapping(given) if isinstance(given, dict) else {}
         order = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
         positional = self.guards.attribute(function, "__defaults__")
         return positional, *((i, named[n]) for i, n in enumerate(order) if n in named)
