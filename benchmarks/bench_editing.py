@@ -3,13 +3,14 @@
 import gc
 import importlib.util
 import tempfile
+import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness import Row, once, race
+from benchmarks.harness import Row, race
 from stagelift import edit
 
 STATEMENTS = ["x = self.linear(x)", "y = torch.relu(x)", "x = x + y"]
@@ -37,9 +38,15 @@ def open_with_edges(model: torch.nn.Module) -> object:
     return tree, [(node.providers, node.users) for node in tree.nodes()]
 
 
-def best(*calls: Callable[[], object], rounds: int = 5) -> list[float]:
-    """Each call starts with no garbage left by another."""
-    times = [[(gc.collect(), once(call))[1] for call in calls] for _ in range(rounds)]
+def processor_time(call: Callable[[], object]) -> float:
+    gc.collect()  # No call pays for the garbage of another.
+    start = time.process_time()
+    call()
+    return time.process_time() - start
+
+
+def best(*calls: Callable[[], object], rounds: int = 7) -> list[float]:
+    times = [[processor_time(call) for call in calls] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
 
 
@@ -62,12 +69,11 @@ def editor(model: torch.nn.Module) -> Callable[[], None]:
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         small, model, large = (model_of(size, folder) for size in (500, 5_000, 20_000))
-        ours, theirs, longer = best(
-            lambda: open_with_edges(model),
-            lambda: torch.fx.symbolic_trace(model),
-            lambda: open_with_edges(large),
-        )
+        ours, theirs = best(lambda: open_with_edges(model), lambda: torch.fx.symbolic_trace(model))
         yield Row("Open 5,000 statements, all edges", "`fx.symbolic_trace`", ours, theirs, 2)
+        ours, longer = best(
+            lambda: open_with_edges(model), lambda: open_with_edges(large), rounds=3
+        )
         yield Row("Open, per statement, of 20,000", "of 5,000", longer / 20_000, ours / 5_000, 0.7)
         memory = peak_bytes(large) / 20_000, peak_bytes(model) / 5_000
         yield Row("Peak memory per statement, of 20,000", "of 5,000", *memory, 0.7, "bytes")

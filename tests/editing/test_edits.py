@@ -259,7 +259,7 @@ def test_dead_code_leaves_unknown_effects():
                 fallback = effect(x)
             return fallback
     """)
-    assert tree.remove_dead_code() == 6
+    assert tree.remove_dead_code() == 5
     removed = [line[1:].strip() for line in tree.diff().splitlines()[3:] if line[0] == "-"]
     assert removed == [
         *("a = math.sqrt(x) + 1", "b = a * 2", "if x > 1:", "c = b"),

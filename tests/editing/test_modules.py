@@ -153,6 +153,7 @@ def test_a_module_edited_twice_pickles(net):
         assert torch.equal(twin(X), built(X))
         assert torch.equal(twin.stem(X), F.softsign(net.stem[0](X)))
         assert len(edit(twin).find(torch.abs)) == 1
+    assert [type(layer) for layer in built.stem] == [type(layer) for layer in net.stem]
     with pytest.raises(EditError, match="cannot be sliced"):
         built.stem[:2]
 

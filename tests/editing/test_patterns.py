@@ -37,6 +37,7 @@ def test_a_match_follows_variables_and_aliases():
     ("source", "expected"),
     [
         ("x = x + y; x = abs(x); return x", "x = math.fabs(x + y); return x"),
+        ("t = x + y  # why; return abs(t)", "# why; return math.fabs(x + y)"),
         ("t = x + y; return abs(t), t", "t = x + y; return math.fabs(x + y), t"),
         ("t = x + y; x = 9; return abs(t), x", "x_1 = x; x = 9; return math.fabs(x_1 + y), x"),
         ("x = x + y; return abs(x), x", "x_1 = x; x = x_1 + y; return math.fabs(x_1 + y), x"),

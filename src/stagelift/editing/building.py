@@ -140,8 +140,8 @@ class Builder:
         for owner, trees in edited.items():
             methods = {str(t.callee.method): self._recipe(t) for t in trees if _differs(plan, t)}
             if owner in copies and methods:
-                unrolled = any(is_unrolled(t.callee) for t in trees)
-                blueprint = Blueprint.extending(type(copies[owner]), methods, unrolled)
+                layers = next((len(t.owner) for t in trees if is_unrolled(t.callee)), None)
+                blueprint = Blueprint.extending(type(copies[owner]), methods, layers)
                 object.__setattr__(copies[owner], "__class__", blueprint.made)
         return model
 

@@ -116,7 +116,8 @@ class Reader:
         if body is not None:
             block = header.body = Block(header, "")
             for statement in body:
-                block.packed |= self.sheet.text[self.cursor - 1] != "\n"
+                if self.sheet.text[self.cursor - 1] != "\n":
+                    block.packed = True
                 block.append(self.statement(statement))
             block.indent = margin(block.lines[0])
             if not header.tail.endswith("\n"):

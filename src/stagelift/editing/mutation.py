@@ -22,7 +22,8 @@ def changed_by(call: ast.Call, discarded: bool, namespace: Namespace) -> list[as
 
     A method whose result is `discarded` is taken to be called for what it does to its object.
     """
-    function, changed = call.func, list[ast.expr]()
+    function = call.func
+    changed: list[ast.expr] = []
     for keyword in call.keywords:
         if keyword.arg == "out":
             changed += getattr(keyword.value, "elts", [keyword.value])

@@ -84,7 +84,7 @@ class Attributes:
         if is_torch(container, "nn.ModuleDict"):
             return self.children(container)
         if is_torch(container, "nn.ModuleList") or is_torch(container, "nn.Sequential"):
-            return dict(enumerate(self.children(container).values()))
+            return dict(zip(range(len(container)), self.children(container).values(), strict=False))
         return None
 
     def children(self, module: Any) -> dict[str, Any]:

@@ -88,7 +88,7 @@ class Rule:
             created = put(program, node._line, node._syntax, self._text(program, match))
             made.update(check_call(new) if new.kind == "call" else new for new in created)
             for line in going:
-                program.remove(line)
+                program.dissolve(line)
             count += 1
         return count
 

@@ -176,6 +176,14 @@ class Program:
         block.remove(line)
         self.history.on_undo(block.insert, position, line)
 
+    def dissolve(self, line: Line) -> None:
+        """Take out a statement whose work has moved, leaving even the comment at its end."""
+        self.unpack(line.block)
+        if "#" in line.tail:
+            comment = line.tail[line.tail.index("#") :]
+            self.history.set(line, "lead", line.lead + comment + line.block.indent)
+        self.remove(line)
+
     def retext(self, line: Line, text: Text) -> list[Node]:
         """Give one line new text of the same kind. Returns the new nodes, innermost first."""
         sheet, syntax, start = reparse(line, text.string)

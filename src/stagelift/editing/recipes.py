@@ -4,6 +4,7 @@ import ast
 import copyreg
 import functools
 import importlib
+import itertools
 import pickle
 import types
 from dataclasses import dataclass, field
@@ -102,14 +103,14 @@ class Blueprint:
 
     base: type
     methods: dict[str, Recipe]
-    unrolled: bool
+    layers: int | None  # how many a Sequential had before its `forward` was written out
 
     @staticmethod
-    def extending(kind: type, methods: dict[str, Recipe], unrolled: bool) -> "Blueprint":
+    def extending(kind: type, methods: dict[str, Recipe], layers: int | None) -> "Blueprint":
         earlier: Blueprint | None = vars(kind).get("__blueprint__")
         if earlier is None:
-            return Blueprint(kind, methods, unrolled)
-        return Blueprint(earlier.base, earlier.methods | methods, earlier.unrolled or unrolled)
+            return Blueprint(kind, methods, layers)
+        return Blueprint(earlier.base, earlier.methods | methods, earlier.layers or layers)
 
     @functools.cached_property
     def made(self) -> type:
@@ -117,8 +118,9 @@ class Blueprint:
         members = {name: recipe.make(made) for name, recipe in self.methods.items()}
         members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
         members |= {"__blueprint__": self, "__reduce_ex__": _reduce}
-        if self.unrolled:
-            members |= {"__getitem__": _one_layer}
+        if self.layers is not None:
+            # Modules that edits added are not among the layers that other code counts on.
+            members |= {"__getitem__": _one_layer, "__len__": _layer_count, "__iter__": _layers}
             members |= dict.fromkeys(("append", "insert", "__delitem__"), _refuse_resizing)
         return types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
 
@@ -142,6 +144,14 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
 def _instantiate(blueprint: Blueprint, *arguments: Any) -> Any:
     kind: Any = blueprint.made
     return kind.__new__(kind, *arguments)
+
+
+def _layer_count(self: Any) -> int:
+    return int(self.__blueprint__.layers)
+
+
+def _layers(self: Any) -> Any:
+    return itertools.islice(self._modules.values(), len(self))
 
 
 def _one_layer(self: Any, index: Any) -> Any:

@@ -69,6 +69,7 @@ class Scanner:
     def __init__(self, program: "Program", marks: dict[Span, Node], line_number: int = 0) -> None:
         self.program, self.marks = program, marks
         self.line_number = line_number  # for every node; 0 where the syntax has the true one
+        self._fresh_name = program.node_names.fresh
         self.receiver = program.namespace.receiver
         self.created: list[Node] = []
         self.adopted: list[Node] = []
@@ -92,7 +93,7 @@ class Scanner:
             self._header(line.syntax, line.form.split(" ")[0].rstrip(":*"))
         line.plain = self._write_count == 1 and not line.form and accesses[-1].kind == "bind"
         line.plain = line.plain and accesses[-1].certain
-        if not line.form.startswith(("for", "case")):
+        if not line.form or not line.form.startswith(("for", "case")):
             line.second_phase = len(accesses)
 
     def _node(self, kind: Kind, syntax: Any, label: str, outer: Node | None) -> Node:
@@ -102,7 +103,7 @@ class Scanner:
             node = self.marks.pop(span, None)
         if node is None:
             number = self.line_number or getattr(syntax, "lineno", 0) or line.sheet.row(line.start)
-            node = Node(self.program, self.program.node_names.fresh(label), number)
+            node = Node(self.program, self._fresh_name(label), number)
             self.created.append(node)
         else:
             self.program.history.keep(node, *Node.PLACEMENT)

@@ -157,7 +157,7 @@ def replace_statement(program: Program, node: Node, source: str) -> Node:
     ]
     block = line.block
     lines = insert_source(program, block, block.position(line) + 1, source, node.line)
-    program.remove(line)
+    program.dissolve(line)
     written = {name for new in lines for name in new.keys()[1]}
     for read in needed:
         if read.name not in written:

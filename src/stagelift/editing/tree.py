@@ -296,7 +296,7 @@ class Nodes(list[Node]):
     """A list whose iteration skips the nodes that have been erased since it was made."""
 
     def __iter__(self) -> Iterator[Node]:
-        return (node for node in super().__iter__() if node._alive)
+        return filter(operator.attrgetter("_alive"), super().__iter__())
 
 
 def _node(value: object) -> Node:
