@@ -132,6 +132,8 @@ def is_fault(error: BaseException) -> bool:
     if last is None:
         return False
     frame = last.tb_frame
+    if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
+        return False  # A value is None on some paths, which no input may take.
     if is_framework(frame):
         return True
     if dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
@@ -139,8 +141,10 @@ def is_fault(error: BaseException) -> bool:
     if isinstance(error, NameError):
         return not isinstance(error, UnboundLocalError)
     if isinstance(error, TypeError | AttributeError):
-        return "NoneType" not in str(error)
-    return is_own(frame) and not isinstance(error, LookupError | ArithmeticError | StopIteration)
+        return True
+    # The runtime makes the user's native calls, such as `max([])`, from its own frames.
+    ordinary = LookupError | ArithmeticError | ValueError | StopIteration
+    return is_own(frame) and not isinstance(error, ordinary)
 
 
 @contextmanager
@@ -152,6 +156,9 @@ def deferring() -> Iterator[None]:
         raise
     except BaseException as error:
         session = current()
+        if type(error) is NameError and "free variable" in str(error):
+            # To the arm of a conditional expression, the function's own variable is a free one.
+            error = UnboundLocalError(*error.args).with_traceback(error.__traceback__)
         if is_fault(error):
             fault = translate(error)
             session.refusal = session.refusal or fault

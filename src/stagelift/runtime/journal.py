@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CellType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -199,12 +199,13 @@ def children(value: Any) -> list[Any]:
     return found
 
 
-def _unshared(value: Any, expected: int = 0) -> list[Any]:
+def _unshared(value: Any) -> list[Any]:
     """The children of `value` that nothing else refers to."""
-    return [child for child in children(value) if sys.getrefcount(child) <= _ALONE + expected]
+    return [child for child in children(value) if sys.getrefcount(child) <= _ALONE]
 
 
-_ALONE = next(sys.getrefcount(child) for child in children([[]]))
+_PARENT: list[object] = [[]]  # kept alive, so that its reference counts
+_ALONE = next(sys.getrefcount(child) for child in children(_PARENT))
 
 
 def same_value(first: Any, second: Any) -> bool:
@@ -212,8 +213,10 @@ def same_value(first: Any, second: Any) -> bool:
 
 
 class Journal:
-    def __init__(self, outer: "Journal | None") -> None:
-        self.outer = outer
+    def __init__(
+        self, outer: "Journal | None", is_tensor: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        self.outer, self._is_tensor = outer, is_tensor
         self.before: dict[Slot, Any] = {}
         self.born: dict[int, object] = {}  # made in this region, so with no past to restore
         self.held: Counter[int] = Counter()  # the references that `before` has added, by id
@@ -269,7 +272,7 @@ class Journal:
 
     def adopt(self, value: Any) -> None:
         """Note that `value`, and all that only it refers to, was made in this region."""
-        if type(value) not in IMMUTABLE and id(value) not in self.born:
+        if not (type(value) in IMMUTABLE or id(value) in self.born or self._is_tensor(value)):
             inside = _unshared(value)
             self.born[id(value)] = value
             if (namespace := attributes(value)) is not None:

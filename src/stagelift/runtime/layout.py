@@ -101,9 +101,20 @@ def realize(leaf: Any, spec: Spec, resolve: Resolve = lambda tensor: tensor) -> 
     return backend.convert(leaf, spec)
 
 
+def _is_alike(source: "forms.Form", target: "forms.Form") -> bool:
+    """Whether no code could tell two values apart, as with equal tuples of constants."""
+    if forms.interchangeable(source.value, target.value):
+        return True
+    a, b = forms.expand(source), forms.expand(target)
+    if not isinstance(a, forms.Node) or not isinstance(b, forms.Node) or b.originals:
+        return False
+    same_shape = a.parts.key == b.parts.key and len(a.children) == len(b.children)
+    return same_shape and all(map(_is_alike, a.children, b.children))
+
+
 def _fits(source: "forms.Form", target: "forms.Form") -> bool:
     if type(target) is forms.Same:
-        return forms.interchangeable(source.value, target.value)
+        return _is_alike(source, target)
     a = forms.expand(source)
     if isinstance(target, forms.Scalar):
         return isinstance(a, forms.Scalar)

@@ -98,7 +98,7 @@ class Session:
             self.journal = outer
 
     def new_journal(self) -> Journal:
-        return Journal(self.journal)
+        return Journal(self.journal, self.backend.is_tensor)
 
     @contextmanager
     def catching(self, catches: Callable[[BaseException], bool]) -> Iterator[None]:
@@ -118,14 +118,17 @@ class Session:
         """The value of a test, if it is Python's or an open region already depends on it."""
         if type(test) is bool:
             return test
-        opposite = self.negations.get(id(test), (None, self))[1]
+        test, wanted = self._without_negation(test)
         for region in self.regions:
             if region.test is not None and not region.is_loop:
-                if region.test is test:
-                    return region.taken_if
-                if region.test is opposite:
-                    return not region.taken_if
+                other, sense = self._without_negation(region.test)
+                if other is test:
+                    return (sense == wanted) == region.taken_if
         return None
+
+    def _without_negation(self, test: Tensor) -> tuple[Tensor, bool]:
+        pair = self.negations.get(id(test))
+        return (pair[1], False) if pair else (test, True)
 
     def active(self) -> Any:
         """Whether eager Python would be running this line.

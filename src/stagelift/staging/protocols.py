@@ -255,7 +255,7 @@ def made(value: Any) -> Any:
     """Note an object that nothing else refers to as new, so that it is not carried as state."""
     session = local.session
     if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
-        if sys.getrefcount(value) <= _ALONE and not session.backend.is_tensor(value):
+        if sys.getrefcount(value) <= _ALONE:
             session.journal.adopt(value)
     return value
 

@@ -181,7 +181,9 @@ class JaxBackend(Backend):
 
     def tracing_fault(self, error: BaseException) -> bool:
         return isinstance(error, _FAULTS) or (
-            isinstance(error, TypeError | IndexError) and "Tracer" in str(error)
+            isinstance(error, TypeError | IndexError)
+            and "Tracer" in str(error)
+            and "NoneType" not in str(error)
         )
 
     def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
