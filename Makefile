@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PROGRAMS ?= 20000
+TARGET ?= jax
+SEED ?= 0
 
 .PHONY: demo test test-slow lint fuzz bench
 
@@ -18,6 +21,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.test
+	$(BIN)/python -m tests.fuzz --programs $(PROGRAMS) --target $(TARGET) --seed $(SEED)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

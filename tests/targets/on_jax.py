@@ -25,4 +25,23 @@ class Jit(Target):
         jax.effects_barrier()
 
 
-TARGETS = [Jit()]
+class Lanes:
+    """A graph under `vmap`. A call fills one lane; `together` takes a row of inputs for each."""
+
+    def __init__(self, function, example):
+        self.together = jax.jit(jax.vmap(function))
+        self.single = self.together.lower(*(tensor[None] for tensor in example)).compile()
+
+    def __call__(self, *arguments):
+        results = self.single(*(tensor[None] for tensor in arguments))
+        return jax.tree.map(lambda rows: rows[0], results)
+
+
+class Vmap(Jit):
+    name = "jax-vmap"
+
+    def stage(self, function, example):
+        return Lanes(function, example)
+
+
+TARGETS = [Jit(), Vmap()]

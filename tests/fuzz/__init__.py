@@ -1,0 +1,1 @@
+"""A differential fuzzer: writes programs, and compares each with its staged form."""

@@ -1,0 +1,223 @@
+"""Runs a program eagerly and staged, and says how the two differ."""
+
+import contextlib
+import importlib.util
+import io
+import math
+import re
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import stagelift
+from tests.fuzz import support
+from tests.targets import as_array, leaves, outcome
+
+INPUTS = [
+    (1.5, -0.5, 3, [0.5, 2.0, -1.0]),
+    (-1.0, 2.0, 0, [1.0, -1.5, 3.0]),
+    (0.0, 0.5, 1, [0.0, 0.5, 0.5]),
+    (3.0, 3.0, 2, [-2.0, 0.0, 1.5]),
+    (0.5, -2.0, 4, [2.5, 1.0, -0.5]),
+    (-2.5, 0.0, -1, [-1.0, -3.0, -0.5]),
+]
+# The product of two numbers within these limits is exact in float32.
+_LARGEST, _FINEST = 128, 8
+_MAX_LINES = 1500
+_INTENDED = ValueError, LookupError, ZeroDivisionError, AssertionError, NameError, support.Failure
+# The one refusal that is right for programs of the grammar. They try it because it guards values.
+_LIMIT = "has another name on some paths only"
+_ENDINGS = StopIteration, GeneratorExit
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`agrees`, `raises` (on every input, and so while tracing), `unfit`, `limit`, or a fault."""
+
+    kind: str
+    detail: str = ""
+
+    @property
+    def is_fault(self):
+        return self.kind not in ("agrees", "raises", "unfit", "limit")
+
+    @property
+    def signature(self):
+        """What faults with one cause are likely to share."""
+        said = re.sub(r"`.*?`|\S*\.py\S*|\d+", "", self.detail.strip().partition("\n")[0])
+        return self.kind, said[:70] if self.kind in ("refused", "crash") else ""
+
+
+class Unfit(BaseException):
+    """The eager run is no oracle: it rounds, runs too long, or misuses the framework."""
+
+
+@contextlib.contextmanager
+def loaded(source):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "generated.py")
+        path.write_text(source)
+        module = importlib.util.module_from_spec(
+            importlib.util.spec_from_file_location("generated", path)
+        )
+        exec(compile(source, str(path), "exec"), vars(module))
+        yield module.program
+
+
+def observed(target, program):
+    """A function of tensors that gives the program's result, and what it wrote for its caller."""
+
+    def function(*tensors):
+        state = support.State()
+        return program(target.xp, state, *tensors), state.count, state.total
+
+    return function
+
+
+class Referee:
+    """Watches an eager run, and notes if it stops being exact. It ends one that is too long."""
+
+    def __init__(self, target, program):
+        self.target, self.file = target, program.__code__.co_filename
+        self.lines, self.seen, self.is_exact = 0, {}, True
+
+    def __call__(self, frame, event, argument):
+        if frame.f_code.co_filename != self.file:
+            return None
+        self.lines += 1
+        self.is_exact = self.is_exact and all(map(self.fits, frame.f_locals.values()))
+        if self.lines > _MAX_LINES or not self.is_exact:
+            raise Unfit
+        if event == "exception" and not isinstance(argument[1], (*_INTENDED, *_ENDINGS)):
+            raise Unfit
+        return self
+
+    def fits(self, value):
+        if isinstance(value, int | float):
+            return value == math.inf or (abs(value) <= _LARGEST and value * _FINEST % 1 == 0)
+        if isinstance(value, support.State | support.Box):
+            value = vars(value)
+        if isinstance(value, tuple | list | dict):
+            return all(map(self.fits, leaves(value)))
+        if id(value) in self.seen or not hasattr(type(value), "shape"):
+            return True
+        self.seen[id(value)] = value
+        return all(map(self.fits, self.target.numpy(value).ravel().tolist()))
+
+
+def eager_outcomes(target, program):
+    """Each input on which the eager run is an oracle, with what that run gave."""
+    found = []
+    for arguments in INPUTS:
+        earlier = sys.gettrace()
+        sys.settrace(Referee(target, program))
+        try:
+            found.append((arguments, outcome(target, observed(target, program), arguments)))
+        except Unfit:
+            continue
+        finally:
+            sys.settrace(earlier)
+    return found
+
+
+def check(target, source, gradient=False):
+    """Compare values, writes, prints and errors, or with `gradient` the derivatives."""
+    with loaded(source) as program:
+        cases = eager_outcomes(target, program)
+        if not cases:
+            return Verdict("unfit")
+        staged = observed(target, stagelift.convert(program))
+        if gradient:
+            staged, eager = (
+                _differentiated(target, f) for f in (staged, observed(target, program))
+            )
+            cases = [(given, outcome(target, eager, given)) for given, _ in cases[:3]]
+        return _compare(target, staged, cases, 1e-4 if gradient else 0)
+
+
+def _differentiated(target, function):
+    def scalar(x, y, n, xs):
+        (first, second, _), _, total = function(x, y, n, xs)
+        return first + 2 * second + 3 * total + 0 * (x + y + target.xp.sum(xs))
+
+    return target.gradient(scalar)
+
+
+def _compare(target, function, cases, tolerance):
+    example = tuple(target.tensor(as_array(a)) for a in cases[0][0])
+    # What is printed before the first staged region is printed once, while tracing.
+    with contextlib.redirect_stdout(io.StringIO()) as traced:
+        try:
+            graph = target.stage(function, example)
+        except Exception as error:
+            return _failed_trace(error, cases)
+    for arguments, eager in cases:
+        staged = outcome(target, graph, arguments)
+        staged.printed = traced.getvalue() + staged.printed
+        if verdict := _difference(target, eager, staged, tolerance):
+            return Verdict(verdict.kind, f"on {arguments}: {verdict.detail}")
+    if hasattr(graph, "together"):
+        return _compare_lanes(target, graph, cases, traced.getvalue(), tolerance)
+    return Verdict("agrees")
+
+
+def _failed_trace(error, cases):
+    if isinstance(error, stagelift.StagingError):
+        return Verdict("limit" if _LIMIT in error.cause else "refused", error.cause)
+    if isinstance(error, _INTENDED) and all(eager.error is not None for _, eager in cases):
+        return Verdict("raises")
+    return Verdict("crash", f"{type(error).__name__}: {error}")
+
+
+def _difference(target, eager, staged, tolerance):
+    if (eager.error is None) != (staged.error is None) or not _same_error(target, eager, staged):
+        said = str(staged.error).strip().rpartition("\n")[2] if staged.error else None
+        return Verdict("error", f"eager raised {eager.error!r}, staged {said}")
+    if _lines(eager.printed) != _lines(staged.printed):
+        return Verdict("print", f"eager printed {eager.printed!r}, staged {staged.printed!r}")
+    if eager.error is None and not _same_values(eager.values, staged.values, tolerance):
+        shown = [[value.tolist() for value in side.values] for side in (eager, staged)]
+        return Verdict("gradient" if tolerance else "value", "eager {}, staged {}".format(*shown))
+    return None
+
+
+def _lines(printed):
+    return printed.replace("-0.0", "0.0").splitlines()  # Compilers take `x + 0` for `x`.
+
+
+def _same_error(target, eager, staged):
+    if eager.error is None or not target.names_errors:
+        return True
+    # In a closure, an unbound variable gives a NameError; staged, it gives that class's subclass.
+    kinds = [type(eager.error), *([UnboundLocalError] if type(eager.error) is NameError else [])]
+    said, marks = str(staged.error), re.findall(r"raised \d+", str(eager.error))
+    return any(kind.__name__ in said for kind in kinds) and all(mark in said for mark in marks)
+
+
+def _same_values(eager, staged, tolerance):
+    return len(eager) == len(staged) and all(
+        a.shape == b.shape and np.allclose(a * 1.0, b * 1.0, tolerance, tolerance)
+        for a, b in zip(eager, staged, strict=True)
+    )
+
+
+def _compare_lanes(target, graph, cases, traced, tolerance):
+    """Lanes that take different paths must not disturb each other."""
+    cases = [(arguments, eager) for arguments, eager in cases if eager.error is None]
+    if len(cases) < 2:
+        return Verdict("agrees")
+    columns = [np.stack(column) for column in zip(*(given for given, _ in cases), strict=True)]
+    staged = outcome(target, graph.together, columns)
+    if staged.error is not None:
+        return Verdict("lanes", f"no lane raises, but the batch gave {staged.error}")
+    expected = list(map(np.stack, zip(*(eager.values for _, eager in cases), strict=True)))
+    printed = "".join(eager.printed.removeprefix(traced) for _, eager in cases)
+    if Counter(_lines(printed)) != Counter(_lines(staged.printed)):
+        return Verdict("lanes", f"eager printed {printed!r}, the batch {staged.printed!r}")
+    if not _same_values(expected, staged.values, tolerance):
+        return Verdict("lanes", f"eager {expected}, the batch {staged.values}")
+    return Verdict("agrees")

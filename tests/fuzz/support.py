@@ -1,0 +1,56 @@
+"""What generated programs import."""
+
+import contextlib
+from dataclasses import dataclass
+
+
+class State:
+    """The caller's object. What a program leaves in it is compared."""
+
+    def __init__(self):
+        self.count, self.total = 0, 0.0
+
+
+@dataclass
+class Box:
+    weight: object
+    size: int
+
+    def grow(self, limit):
+        if self.weight < limit:
+            self.weight = self.weight + 1
+            self.size += 1
+        return self.size
+
+
+class Failure(Exception):
+    def __init__(self, text, value):
+        super().__init__(text)
+        self.value = value
+
+
+class Scope:
+    def __init__(self, state):
+        self.state = state
+
+    def __enter__(self):
+        self.state.count += 1
+        return self.state.count
+
+    def __exit__(self, kind, error, traceback):
+        self.state.count += 2
+
+
+class Forgiving(Scope):
+    def __exit__(self, kind, error, traceback):
+        self.state.count += 2 if kind is None else 3
+        return kind is ValueError
+
+
+@contextlib.contextmanager
+def tally(state):
+    state.count += 1
+    try:
+        yield
+    finally:
+        state.count -= 3

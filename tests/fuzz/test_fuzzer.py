@@ -1,0 +1,95 @@
+import ast
+from collections import Counter
+
+import jax
+import pytest
+
+from stagelift.backends.jax.backend import JaxBackend
+from stagelift.runtime import failures, host, journal, numbers
+from stagelift.staging import interpreter
+from tests.fuzz import campaign, compare, grammar, reducer
+from tests.targets import all_targets
+from tests.targets.on_jax import Jit
+
+
+@pytest.mark.parametrize("target", all_targets(), ids=lambda target: target.name)
+def test_programs_agree_with_eager(target):
+    verdicts = Counter()
+
+    def report(source, gradient, verdict):
+        assert not verdict.is_fault, f"{verdict.kind}: {verdict.detail}\n{source}"
+        verdicts[verdict.kind] += 1
+
+    campaign.fuzz(target, 24, 0, report)
+    assert verdicts["agrees"] >= 16
+
+
+def test_many_programs_are_valid_python():
+    sources = []
+    campaign.for_each_program(sources.append, 200, 0)
+    assert len({compile(source, "generated", "exec") for source in sources}) == 200
+
+
+def _twice(function):
+    return lambda *arguments, **options: [function(*arguments, **options) for _ in "12"][-1]
+
+
+def _stopped(speculate):
+    return lambda *arguments: jax.lax.stop_gradient(speculate(*arguments))
+
+
+# The kind of mismatch to expect, and how to plant the fault.
+PLANTED = {
+    "writes of a branch stay": (
+        "value",
+        lambda patch: patch.setattr(journal.Journal, "touch", lambda self, value: None),
+    ),
+    "continue breaks": (
+        "value",
+        lambda patch: patch.setitem(
+            interpreter._STATEMENTS, ast.Continue, interpreter.Interpreter._break
+        ),
+    ),
+    "promoted numbers add wrongly": (
+        "value",
+        lambda patch: patch.setitem(numbers._ARITHMETIC, "add", "subtract"),
+    ),
+    "failures are forgotten": (
+        "error",
+        lambda patch: patch.setattr(failures, "record", lambda code: None),
+    ),
+    "effects repeat": ("print", lambda patch: patch.setattr(host, "call", _twice(host.call))),
+    "selects have no derivative": (
+        "gradient",
+        lambda patch: patch.setattr(JaxBackend, "speculate", _stopped(JaxBackend.speculate)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_found(name, monkeypatch):
+    kind, plant = PLANTED[name]
+    found = []
+
+    def report(source, gradient, verdict):
+        if verdict.kind == kind:
+            found.append((source, gradient))
+        return found
+
+    with monkeypatch.context() as patch:
+        plant(patch)
+        campaign.fuzz(Jit(), 300, 0, report, 1 if kind == "gradient" else 300)
+    assert found
+    assert compare.check(Jit(), *found[0]).kind == "agrees"
+
+
+def test_the_reducer_keeps_what_fails():
+    source = f"""def program({grammar.PARAMETERS}):
+    t = x
+    for i in range(3):
+        if t > 0:
+            t = y + abs(t) // 7
+    return t
+"""
+    small = reducer.reduce(source, lambda text: "// 7" in text and "return" in text)
+    assert small == f"def program({grammar.PARAMETERS}):\n    t = x // 7\n    return t\n"
