@@ -1,5 +1,7 @@
 """One small program for each kind of fault that `tests/fuzz` has found."""
 
+import contextlib
+
 
 def test_enumerate_and_zip_start_inside_a_region(agrees):
     @agrees(([1.0, 2.0], 1.0), ([1.0, 2.0], -1.0))
@@ -58,3 +60,16 @@ def test_a_list_with_one_name_is_replaced_and_then_changed(agrees):
             cells = [3 * x, x]
         cells[0] = cells[0] + 1
         return cells
+
+
+def test_a_context_manager_swallows_an_error_in_a_nested_loop(agrees):
+    @agrees(3, 0, 1)
+    def program(xp, n):
+        count = 0
+        for i in range(n):
+            for _ in range(1):
+                with contextlib.suppress(ValueError):
+                    if i > 1:
+                        raise ValueError("too far")
+                    count += 1
+        return count

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 
 import numpy as np
 
@@ -53,7 +54,11 @@ class Verdict:
 
 
 class Unfit(BaseException):
-    """The eager run is no oracle: it rounds, runs too long, or misuses the framework."""
+    """The eager run on this input is no oracle: it may round, or it runs too long."""
+
+
+class IllTyped(BaseException):
+    """The program mixes types in a way that Python or the framework rejects."""
 
 
 @contextlib.contextmanager
@@ -73,7 +78,8 @@ def observed(target, program):
 
     def function(*tensors):
         state = support.State()
-        return program(target.xp, state, *tensors), state.count, state.total
+        first, second, third = program(target.xp, state, *tensors)
+        return first, second, third, state.count, state.total
 
     return function
 
@@ -93,7 +99,7 @@ class Referee:
         if self.lines > _MAX_LINES or not self.is_exact:
             raise Unfit
         if event == "exception" and not isinstance(argument[1], (*_INTENDED, *_ENDINGS)):
-            raise Unfit
+            raise IllTyped
         return self
 
     def fits(self, value):
@@ -119,9 +125,11 @@ def eager_outcomes(target, program):
             found.append((arguments, outcome(target, observed(target, program), arguments)))
         except Unfit:
             continue
+        except IllTyped:
+            return []
         finally:
             sys.settrace(earlier)
-    return found
+    return found if all(isinstance(o.error, (*_INTENDED, NoneType)) for _, o in found) else []
 
 
 def check(target, source, gradient=False):
@@ -141,7 +149,7 @@ def check(target, source, gradient=False):
 
 def _differentiated(target, function):
     def scalar(x, y, n, xs):
-        (first, second, _), _, total = function(x, y, n, xs)
+        first, second, _, _, total = function(x, y, n, xs)
         return first + 2 * second + 3 * total + 0 * (x + y + target.xp.sum(xs))
 
     return target.gradient(scalar)

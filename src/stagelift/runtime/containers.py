@@ -111,7 +111,7 @@ def _split_object(value: Any) -> Parts:
 
 def _split_raised(raised: Raised) -> Parts:
     error = raised.error
-    state = {k: v for k, v in vars(error).items() if k not in ("__notes__", "_raised_at", "_again")}
+    state = {k: v for k, v in vars(error).items() if k != "__notes__"}
 
     def rebuild(values: list[Any]) -> Raised:
         arguments, *fields = values

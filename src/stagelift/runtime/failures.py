@@ -165,9 +165,9 @@ def deferring() -> Iterator[None]:
             if fault is error:
                 raise
             raise fault from error
-        if location := vars(error).pop("_raised_at", None):
-            vars(error)["_again"] = True
-        location = location or next(iter(stack_of(error)), None)
+        if handled := session.being_handled.pop(id(error), None):
+            session.raised_again[id(error)] = error
+        location = handled.location if handled else next(iter(stack_of(error)), None)
         error.__traceback__ = None
         throw(containers.Raised(error, location))
 

@@ -51,6 +51,8 @@ class Session:
         self.refusal: BaseException | None = None  # kept, so that no handler can swallow it
         self.raised = Variable("the exception in flight", None)
         self.catchers: list[Callable[[BaseException], bool]] = []
+        self.being_handled: dict[int, Any] = {}  # each `Raised`, by the id of its error
+        self.raised_again: dict[int, BaseException] = {}
         self.failures: list[Any] = []
         self.texts: list[Any] = []
         self.negations: dict[int, tuple[Tensor, Tensor]] = {}

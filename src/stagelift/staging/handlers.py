@@ -54,9 +54,9 @@ def _until_raised(frame: "Interpreter", action: Action) -> None:
 
 def _caught(frame: "Interpreter", raised: containers.Raised, action: Action) -> None:
     frame.clear()
-    vars(raised.error)["_raised_at"] = raised.location  # in case it is raised again
+    frame.session.being_handled[id(raised.error)] = raised  # in case it is raised again
     while_handling(raised.error, action)
-    vars(raised.error).pop("_raised_at", None)
+    frame.session.being_handled.pop(id(raised.error), None)
 
 
 def run_try(frame: "Interpreter", node: ast.Try) -> None:
@@ -186,7 +186,8 @@ def _try_except(frame: "Interpreter", node: ast.Try) -> None:
 
 def _narrow(frame: "Interpreter", node: ast.AST, handled: containers.Raised) -> None:
     """Forget an exception that no path has any longer, and exits that only it stood for."""
-    if type(frame.session.raised.get()) is choices.Choice and not vars(handled.error).get("_again"):
+    again = id(handled.error) in frame.session.raised_again
+    if type(frame.session.raised.get()) is choices.Choice and not again:
         _drop(frame, handled)
     if frame.session.raised.get() is None and not has_exit(node):
         frame.clear()
