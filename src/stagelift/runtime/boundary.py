@@ -15,6 +15,7 @@ from stagelift.runtime import (
     host,
     layout,
     numbers,
+    plain,
     text,
 )
 from stagelift.runtime.backend import Backend
@@ -77,6 +78,8 @@ def run(
         raise fault from fault.__cause__
     finally:
         session.catchers, session.native_catcher, local.session = catchers, native, outer
+        if not nested:
+            plain.restore(session)
 
 
 def _finished(
@@ -120,8 +123,8 @@ def _is_tensor(value: Any) -> bool:
 def _is_users(value: Any) -> bool:
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
-    plain = kind in (list, dict) or package not in ("builtins", "numpy")
-    return plain and not _is_tensor(value) and not issubclass(kind, type)
+    has_state = kind in (list, dict) or package not in ("builtins", "numpy")
+    return has_state and not _is_tensor(value) and not issubclass(kind, type)
 
 
 def _cells(value: Any) -> list[Slot]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stagelift.errors import Location
-from stagelift.runtime import choices, containers, forms, numbers
+from stagelift.runtime import choices, containers, forms, numbers, plain
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.journal import ABSENT, Content, Journal, children, same_value
 from stagelift.runtime.session import current, refuse
@@ -258,7 +258,8 @@ def build(
         options = [(next(tensors), build(f, tensors, origin, shared)) for f in form.forms]
         return choices.Choice(options, origin)
     if isinstance(form, forms.Run):
-        session.interpret_all = True  # Native code would take the segment for one element.
+        session.interpret_all = True
+        plain.suspend(session)
         buffers = [next(tensors) for _ in specs(form.element)]
         return forms.Segment(form.element, buffers, next(tensors), form.capacity)
     value = form.parts.rebuild([build(c, tensors, origin, shared) for c in form.children])

@@ -67,6 +67,9 @@ class Range(Staged):
         bounds = (low if least > 0 else min(low, stop_low + 1), max(high, stop_high - 1))
         return _stepped(self.start, self.step, index, (bounds[0], high) if most < 0 else bounds)
 
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.getitem(self, key)
+
     __iter__ = __len__ = __bool__ = __array__ = _unknown_length
 
 

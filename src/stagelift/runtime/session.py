@@ -239,7 +239,7 @@ def locate(frames: Iterator[tuple[FrameType, int]]) -> Iterator[Location]:
         else:
             here = Location(code.co_filename, line, code.co_qualname)
         # One call of a converted function can have several frames.
-        if not previous or previous[:2] != here[:2] and previous[::2] != here[::2]:
+        if not previous or (previous[:2] != here[:2] and previous[::2] != here[::2]):
             yield here
         previous = here
 

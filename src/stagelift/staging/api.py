@@ -144,9 +144,8 @@ def to_source(function: Any) -> str:
         form = native.NativeForm(conversion_of(function).plan)
     except SourceError as error:
         raise StagingError(str(error), "define it in a file.", [_place(function)]) from None
-    tree = form.function()
-    calls.remember(function, False, form, tree)
-    return native.readable(form, tree)
+    calls.code_for(function, interpreted=False)
+    return native.readable(form, form.function())
 
 
 def loop_options(max_iterations: int | None = None, unroll: bool | None = None) -> None:

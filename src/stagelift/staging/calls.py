@@ -29,34 +29,30 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.staging import api, hooks, overrides, policy, protocols
-from stagelift.staging.native import NativeForm
+from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
 _MAY_TAKE_TRACED = frozenset({"format", "join", "get", "sort", "extend"})
+_QUIET_MODULES = frozenset({"builtins", "math", "_operator", "itertools", "_heapq", "_bisect"})
 _NEARBY = 300  # how many objects around a library call's arguments are searched
 
 
 def code_for(function: FunctionType, interpreted: bool) -> CodeType:
     conversion = conversion_of(function)
-    interpreted &= not conversion.plan.suspends
+    plan = conversion.plan
+    interpreted &= not plan.suspends
     if interpreted not in conversion.codes:
-        form = NativeForm(conversion.plan)
-        remember(function, interpreted, form, form.function(interpreted))
-    return conversion.codes[interpreted]
-
-
-def remember(function: FunctionType, interpreted: bool, form: NativeForm, tree: Any) -> None:
-    conversion, plan = conversion_of(function), form.plan
-    if interpreted not in conversion.codes:
+        form = InlinedForm(plan)
+        tree = form.function(interpreted)
         code = plan.compile(tree, plan.free, lambda name: hooks.find(name, form.sites))
-        coroutine = plan.flags & inspect.CO_ITERABLE_COROUTINE
         conversion.codes[interpreted] = code.replace(
             co_name=function.__code__.co_name,
-            co_flags=code.co_flags | coroutine,
+            co_flags=code.co_flags | plan.flags & inspect.CO_ITERABLE_COROUTINE,
             co_consts=(*code.co_consts, plan),  # so that a frame leads to its plan
         )
+    return conversion.codes[interpreted]
 
 
 def with_code(function: FunctionType, code: CodeType, closure: Any) -> FunctionType:
@@ -102,6 +98,8 @@ def callee(function: Any, unused: bool = False) -> Any:
     if kind is BuiltinFunctionType or kind is type:
         if stand_in := overrides.OVERRIDES.get(function):
             return stand_in
+        if not session.sees_tensors and getattr(function, "__module__", None) in _QUIET_MODULES:
+            return function
     return _resolve(function, unused)
 
 
@@ -175,7 +173,7 @@ def _function(function: FunctionType, unused: bool) -> Any:
     if owner is not Owner.LIBRARY:
         return _as_is(function, owner, unused)
     if not session.sees_tensors:
-        return rewrapped(function)
+        return rewrapped(function) if "__wrapped__" in vars(function) else function
     if function.__module__ == "logging" and function.__qualname__ in effects.LEVELS:
         return partial(effects.log, logging.root, function.__name__)
     return partial(_call_library, function)

@@ -5,6 +5,7 @@ inside them, also sees every attribute, operator, store and new object. Neither 
 """
 
 import ast
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -62,9 +63,10 @@ class Rewriter:
         self.names: list[str] = []  # every name met so far, in order
         self.moved: list[str] = []  # variables that a walrus now binds from inside a thunk
         self._thunks = 0
+        self._visitors = _visitors_of(type(self))
 
     def visit(self, node: Any) -> Any:
-        method = _VISITORS.get(type(node))
+        method = self._visitors.get(type(node))
         return method(self, node) if method else self.inside(node)
 
     def inside(self, node: Any) -> Any:
@@ -393,8 +395,11 @@ class Rewriter:
         return hook("Visitor", node, function_of([_EMIT], body))
 
 
-_VISITORS: dict[type, Callable[[Rewriter, Any], Any]] = {
-    getattr(ast, name[1:]): method
-    for name, method in vars(Rewriter).items()
-    if isinstance(getattr(ast, name[1:], None), type)
-}
+@functools.cache
+def _visitors_of(rewriter: Any) -> dict[type, Callable[[Rewriter, Any], Any]]:
+    """The method `_Name` handles `ast.Name`, and so on."""
+    names = (name[1:] for name in dir(rewriter) if name[1:2].isupper() or name in _LOWERCASE)
+    return {getattr(ast, name): getattr(rewriter, f"_{name}") for name in names}
+
+
+_LOWERCASE = "_alias", "_comprehension"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from stagelift.runtime import choices, host, operators, sequences
+from stagelift.runtime import choices, host, operators, plain, sequences
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
@@ -19,9 +19,19 @@ _GLANCE = 64  # how many objects a quick look for traced values takes in
 _PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain Python
 
 
+SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+HASHED = frozenset({dict, set, frozenset, str, range})
+KEYS, CONTAINERS = plain.keys, plain.containers
+
+
 def find(name: str, sites: Sequence[Site] = ()) -> Any:
     if name.isdigit():
         return sites[int(name)]
+    return _named(name)
+
+
+@functools.cache
+def _named(name: str) -> Any:
     homes = sys.modules[__name__], protocols, operators, calls, overrides, interpreter, handlers
     return next(getattr(home, name) for home in (*homes, choices, builtins) if hasattr(home, name))
 
@@ -187,9 +197,11 @@ def in_loop() -> bool:
     )
 
 
-_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq setattr"
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq"
 _UNSEEN_BY_NATIVE_CODE = frozenset(
-    f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")
+    f"__{prefix}{name}__"
+    for name in (*_OPERATORS.split(), "setattr", "getitem", "setitem")
+    for prefix in ("", "r", "i")
 )
 
 

@@ -35,6 +35,8 @@ class Plan:
         self.first_parameter = code.co_varnames[0] if code.co_argcount else None
         self.suspends = bool(code.co_flags & _SUSPENDS)
         self.is_reflective = not REFLECTIVE.isdisjoint(code.co_names)
+        known = function.__globals__.keys() & code.co_names
+        self.shadowed = {*self.locals, *self.free, *known}  # names that are not builtins
         self.leaves: dict[Hashable, CodeType] = {}
         self._assigned: dict[ast.AST, tuple[str, ...]] = {}
 

@@ -45,14 +45,8 @@ _SELF_CONTAINED = _names(
 )
 _WORLD_FUNCTIONS = _names("open input breakpoint save savez savez_compressed savetxt load loadtxt")
 _WORLD_FUNCTIONS |= _names("tofile fromfile genfromtxt dump")
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-)
+_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+_INSTALLED = "<frozen ", *(os.path.join(folder, "") for folder in _FOLDERS)
 
 excluded_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
 excluded_modules: set[str] = set()
@@ -67,21 +61,17 @@ def is_standard(function: FunctionType) -> bool:
 
 
 def owner_of_function(function: FunctionType) -> Owner:
-    module = str(function.__globals__.get("__name__"))
-    package, session = package_of(module), current()
+    module, session = str(function.__globals__.get("__name__")), current()
+    package = module.partition(".")[0]
     if package == "stagelift":
         return Owner.OURS
     if package in session.backend.packages:
         return Owner.FRAMEWORK
-    if (
-        function in excluded_functions
-        or not session.recursive
-        or session.backend.excludes(function)
-    ):
+    if function in excluded_functions or not session.recursive:
         return Owner.EXCLUDED
-    if any(f"{module}.".startswith(f"{name}.") for name in excluded_modules):
+    if session.backend.excludes(function) or (excluded_modules and _is_excluded(module)):
         return Owner.EXCLUDED
-    if not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen ")):
+    if not function.__code__.co_filename.startswith(_INSTALLED):
         return Owner.USER
     if function.__qualname__.startswith("PurePath."):
         return Owner.EXCLUDED
@@ -90,6 +80,10 @@ def owner_of_function(function: FunctionType) -> Owner:
     ):
         return Owner.WORLD
     return Owner.NUMPY if package == "numpy" else Owner.LIBRARY
+
+
+def _is_excluded(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in excluded_modules)
 
 
 def owner_of_native(function: Any) -> Owner:

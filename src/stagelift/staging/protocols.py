@@ -216,7 +216,11 @@ _unwrap, _wrap = Target.value.__get__, Target.value.__set__  # type: ignore[attr
 
 def target(value: Any) -> Any:
     session = local.session
-    if session is None or not session.sees_tensors:
+    return value if session is None or not session.sees_tensors else subscripted(value)
+
+
+def subscripted(value: Any) -> Any:
+    if local.session is None:
         return value
     proxy = Target()
     _wrap(proxy, value)

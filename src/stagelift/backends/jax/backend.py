@@ -63,8 +63,7 @@ class JaxBackend(Backend):
         bits = 64 if jax.config.jax_enable_x64 else 32  # type: ignore[attr-defined]
         return {bool: "bool", int: f"int{bits}", float: f"float{bits}"}
 
-    def is_tracing(self) -> bool:
-        return private.is_tracing()
+    is_tracing = staticmethod(private.is_tracing)
 
     def is_tensor(self, value: object) -> bool:
         return issubclass(type(value), (jax.core.Tracer, jax.Array))
