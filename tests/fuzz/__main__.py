@@ -1,6 +1,7 @@
 """`python -m tests.fuzz --programs 1000 --target jax`. It exits with 1 if it finds a fault."""
 
 import argparse
+import gc
 import os
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 )
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 from tests.fuzz import campaign, compare, reducer
 from tests.targets import all_targets
@@ -37,6 +39,7 @@ def main():
         if verdicts.total() % 100 == 0:
             print(dict(verdicts), file=sys.stderr)
 
+    gc.freeze()  # The frameworks' own objects would be scanned again and again.
     campaign.fuzz(target, options.programs, options.seed, report)
     print(f"{verdicts.total()} programs on {target.name}: {dict(verdicts)}")
     return bool(signatures)

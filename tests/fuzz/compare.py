@@ -224,7 +224,9 @@ def _compare_lanes(target, graph, cases, traced, tolerance):
         return Verdict("lanes", f"no lane raises, but the batch gave {staged.error}")
     expected = list(map(np.stack, zip(*(eager.values for _, eager in cases), strict=True)))
     printed = "".join(eager.printed.removeprefix(traced) for _, eager in cases)
-    if Counter(_lines(printed)) != Counter(_lines(staged.printed)):
+    # A line that depends on no lane is printed once for all, as under `vmap` itself.
+    wanted, got = Counter(_lines(printed)), Counter(_lines(staged.printed.removeprefix(traced)))
+    if got - wanted or wanted.keys() != got.keys():
         return Verdict("lanes", f"eager printed {printed!r}, the batch {staged.printed!r}")
     if not _same_values(expected, staged.values, tolerance):
         return Verdict("lanes", f"eager {expected}, the batch {staged.values}")

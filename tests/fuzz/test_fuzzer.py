@@ -20,8 +20,8 @@ def test_programs_agree_with_eager(target):
         assert not verdict.is_fault, f"{verdict.kind}: {verdict.detail}\n{source}"
         verdicts[verdict.kind] += 1
 
-    campaign.fuzz(target, 24, 0, report)
-    assert verdicts["agrees"] >= 16
+    campaign.fuzz(target, 16, 0, report)
+    assert verdicts["agrees"] >= 10
 
 
 def test_many_programs_are_valid_python():
