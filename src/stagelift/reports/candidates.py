@@ -6,8 +6,9 @@ Most code spells none of them, so `check` infers no types for it.
 import ast
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from stagelift.analysis.scopes import Function
 from stagelift.analysis.types.program import Code
 from stagelift.source import SourceFile
 
@@ -33,11 +34,15 @@ _WORD = re.compile(r"\w+")
 
 def may_have_candidates(text: str) -> bool:
     """A first look, which needs no syntax tree."""
-    if any(package in text for package in _TRANSFORMS if package != "torch"):
+    if sum(name in text for name in _FRAMEWORKS) > 1 or ("torch" in text and _has_gradient(text)):
         return True
-    return "torch" in text and (
-        any(word in text for word in _STRICT["torch"]) or _has_gradient(text)
-    )
+    names = _transform_names(text, [package for package in _TRANSFORMS if package in text])
+    return bool(names and re.search(rf"[.\s,(](?:{'|'.join(names)})\b", text))
+
+
+def _transform_names(text: str, packages: Iterable[str]) -> list[str]:
+    strict = (p for p in packages if any(word in text for word in _STRICT.get(p, ("",))))
+    return sorted({name for package in strict for name in _TRANSFORMS[package].split()})
 
 
 def _has_gradient(text: str) -> bool:
@@ -66,13 +71,18 @@ class Candidates:
             return True
         return not self._transforms.isdisjoint(range(first, code.span.stop))
 
+    def follows(self, code: Code, line: int) -> bool:
+        """Whether to solve `code` for a call on `line` that eager code makes."""
+        makes_function = any(isinstance(inner.node, Function) for inner in code.scope.children)
+        return (
+            line in self._mixing
+            or makes_function
+            or code.name.endswith(".__init__")
+            or code in self
+        )
+
     def _transform_lines(self) -> set[int]:
-        names = {
-            name
-            for package in self._packages & _TRANSFORMS.keys()
-            if any(word in self._file.text for word in _STRICT.get(package, ("",)))
-            for name in _TRANSFORMS[package].split()
-        }
+        names = _transform_names(self._file.text, self._packages & _TRANSFORMS.keys())
         aliases = [alias for alias, (_, name) in self._aliases.items() if name in names]
         options = [
             rf"\.(?:{'|'.join(names)})\b",

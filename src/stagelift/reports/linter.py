@@ -139,6 +139,7 @@ def _frames(file: SourceFile) -> list[Frame]:
         return []
     analysis = Analysis()
     analysis.program.wanted = functools.cache(candidates.__contains__)
+    analysis.program.follows = functools.cache(candidates.follows)
     entries, entered, program = [analysis.load(file)], set[Box](), analysis.program
     while True:
         frames = analysis.complete(entries, "eager")

@@ -128,8 +128,12 @@ def _follow(context: Context, function: Function, arguments: Arguments, fresh: B
     in_passing = context.mode == "eager" and (is_decorator or arguments is _ANY_ARGUMENTS)
     if in_passing and not context.program.wanted(function.code):
         return ANYTHING
+    if context.mode == "eager" and not context.program.follows(
+        function.code, getattr(context.node, "lineno", 0)
+    ):
+        return unknown(context, arguments)
     bound = _bind(context, function, arguments)
-    if not all(value.atoms for value in bound.values()):
+    if bound is None or not all(value.atoms for value in bound.values()):
         return NEVER
     code, caller = function.code, context.frame
     lazy = code.is_generator
@@ -152,8 +156,8 @@ def _follow(context: Context, function: Function, arguments: Arguments, fresh: B
     return result
 
 
-def _bind(context: Context, function: Function, arguments: Arguments) -> dict[str, Type]:
-    """The type of each parameter."""
+def _bind(context: Context, function: Function, arguments: Arguments) -> dict[str, Type] | None:
+    """The type of each parameter, or None if there are too many arguments."""
     node = function.code.node
     assert isinstance(node, FunctionNode)
     signature, tracing, bound = node.args, arguments.tracing, {}
@@ -189,6 +193,9 @@ def _bind(context: Context, function: Function, arguments: Arguments) -> dict[st
         if default is not None and not surely_given:
             value = (value or NEVER) | default
         bound[name] = _without_counts(value or NEVER)
+    too_many = len(arguments.positional) > len(positional) and not signature.vararg
+    if too_many or (keywords and not signature.kwarg):
+        return None
     unknown_extras = arguments.assumed is not None or tracing is not None
     if signature.vararg:
         extra = arguments.positional[len(positional) :]

@@ -207,4 +207,4 @@ def _is_instance(atom: Atom, kind: Atom) -> bool | None:
         return False if atom.whole else None
     if isinstance(atom, Box) and atom.kind in CONTAINERS:
         return None if atom.kind == "set" else atom.kind == short
-    return False if isinstance(atom, Tensor) and atom.framework else None
+    return False if isinstance(atom, Tensor) else None

@@ -109,7 +109,8 @@ def _evaluate_at(frame: Frame, expression: ast.expr, line: int) -> Type:
     assert frame.solution is not None
     steps = [s for s in frame.code.graph.steps if s.parts and s.role != "target"]
     step = next((s for s in steps if _last_line(s.parts[0]) >= line), frame.code.graph.exit)
-    state = frame.solution.before[step.index]
+    assigns = step.role == "statement" and getattr(step.statement, "lineno", 0) <= line
+    state = (frame.solution.after if assigns else frame.solution.before)[step.index]
     if state is None:
         return NEVER
     scratch = Frame(

@@ -27,8 +27,10 @@ from stagelift.analysis.types.regions import Region, Regions
 # How code runs. Under "mapped" (`vmap` alone) only what comes from the arguments is traced.
 Mode = Literal["eager", "mapped", "traced", "converted"]
 
-# Frames of one definition; further calls share one. Eager code is solved only for what it makes.
-MAX_FRAMES = {"eager": 3, "mapped": 16, "traced": 16, "converted": 24}
+# Lines of one definition that may be solved apart, for different arguments. Further calls share
+# a frame. Eager code is solved only for what it makes.
+LINES_APART = {"eager": 60, "mapped": 300, "traced": 300, "converted": 2000}
+MAX_FRAMES = 24
 MAX_NESTING = 12  # of frames solved inside each other; deeper ones wait in the worklist
 
 
@@ -92,6 +94,10 @@ class Code:
     def is_generator(self) -> bool:
         nodes = walk_scope(inner_parts(self.node))
         return "yield" in self.text and any(isinstance(n, ast.Yield | ast.YieldFrom) for n in nodes)
+
+    def is_crowded(self, mode: Mode) -> bool:
+        count = self.frames[mode]
+        return count >= MAX_FRAMES or count * max(len(self.span), 20) >= LINES_APART[mode]
 
     @property
     def name(self) -> str:
@@ -183,8 +189,9 @@ class Program:
         imports: Callable[[Unit, str], Type],
     ) -> None:
         self.escape, self.imports = escape, imports
-        # Whether code that eager code only decorates with, or hands on, is worth solving.
+        # Of eager code, what is worth solving for its own sake, and for a call on some line.
         self.wanted: Callable[[Code], bool] = lambda code: True
+        self.follows: Callable[[Code, int], bool] = lambda code, line: True
         self.ages = itertools.count()
         self.pending: list[tuple[int, Frame]] = []  # a heap
         self.made: dict[Hashable, Box] = {}
@@ -213,7 +220,7 @@ class Program:
     ) -> Frame:
         """The frame for a call, solved unless it is running or the calls nest too deep."""
         key: Hashable = mode, guard.level, fresh, *arguments.values()
-        if key not in function.frames and function.code.frames[mode] >= MAX_FRAMES[mode]:
+        if key not in function.frames and function.code.is_crowded(mode):
             key, fresh = mode, fresh if isinstance(function.code.node, ast.ClassDef) else None
         frame = function.frames.get(key)
         is_new = frame is None

@@ -35,9 +35,8 @@ def _sizes(facts: Facts, node: ast.AST) -> list[ast.expr]:
 
 def _selects_by_value(facts: Facts, node: ast.AST) -> bool:
     if isinstance(node, ast.Subscript):
-        is_read = isinstance(node.ctx, ast.Load) and getattr(node.value, "attr", "") != "at"
         masks = (index for index in _indices(node) if isinstance(index, ast.Compare))
-        return is_read and any(facts.is_traced(mask, "jax") for mask in masks)
+        return any(facts.is_traced(mask, "jax") for mask in masks)
     if not isinstance(node, ast.Call) or not node.args or not facts.is_traced(node.args[0]):
         return False
     module, _, name = facts.callee(node).rpartition(".")
