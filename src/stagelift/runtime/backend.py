@@ -1,5 +1,6 @@
 """The protocol through which a framework plugs in. A back end supplies primitives only."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -43,6 +44,7 @@ class Backend(ABC):
     packages: frozenset[str]  # top-level packages whose code is called as it is
     default_dtypes: Mapping[type, str]  # for Python's bool, int and float
     calls_host = True  # whether `host_call` works
+    roll_from = 32  # trips from which a loop with no traced exit is put in the graph, for speed
 
     @abstractmethod
     def is_tracing(self) -> bool:
@@ -53,7 +55,7 @@ class Backend(ABC):
 
     @abstractmethod
     def is_traced(self, value: object) -> bool:
-        """Whether `value` is a tensor whose content is known only when the graph runs."""
+        """Whether `value` is a tensor, or a symbolic size, known only when the graph runs."""
 
     @abstractmethod
     def spec(self, tensor: Tensor) -> Spec:
@@ -141,6 +143,28 @@ class Backend(ABC):
         """A promoted number, ready to combine with `other` as a Python number would."""
         return scalar
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """What `tensor` holds now, as Python would read it: later writes do not reach it."""
+        return tensor
+
+    def unshared(self, tensor: Tensor) -> Tensor:
+        """`tensor` before `+=`, which must not change its other names where it is a number."""
+        return tensor
+
+    def bounds(self, scalar: Tensor) -> tuple[float, float]:
+        return -math.inf, math.inf
+
+    def on_symbols(self, builtin: Any, arguments: Sequence[Any]) -> Any:
+        """A builtin's result where it can stay a symbolic size; else NotImplemented."""
+        return NotImplemented
+
+    def getitem(self, tensor: Tensor, key: Any) -> Any:
+        """`tensor[key]`, with stand-ins in `key`. NotImplemented leaves it to the runtime."""
+        return NotImplemented
+
+    def setitem(self, tensor: Tensor, key: Any, value: Any) -> Any:
+        return NotImplemented
+
     def numpy(self, function: str, *arguments: Any, **options: Any) -> Tensor:
         """A user's call of a NumPy function, whose operands may be of any mix of types."""
         return self.apply(function, *arguments, **options)
@@ -165,6 +189,18 @@ class Backend(ABC):
         """Whether the framework's own mark says not to convert `function`."""
         return False
 
+    def converts(self, function: FunctionType) -> bool:
+        """Whether one of the framework's own functions leads to the user's, and is converted."""
+        return False
+
+    def callee(self, function: Any, resolve: Callable[[Any], Any]) -> Any:
+        """What to call in place of a method or a callable object; None for the usual choice."""
+        return None
+
+    def enter(self, run: Callable[..., Any], function: Any, arguments: Any, options: Any) -> Any:
+        """Call a converted `function` for the framework, through `run(function, *rest)`."""
+        return run(function, arguments, options)
+
     def call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         """Make a call that converted code makes to the framework."""
         return function(*arguments, **options)
@@ -178,7 +214,7 @@ class Backend(ABC):
         return callee
 
 
-_BUILT_IN = {"jax": "stagelift.backends.jax.backend"}
+_BUILT_IN = {name: f"stagelift.backends.{name}.backend" for name in ("jax", "torch")}
 _backends: list[Backend] = []
 _modules_seen = 0
 

@@ -73,6 +73,7 @@ def _tensor_truth(tensor: Tensor) -> Tensor:
             f"a condition is an array {spec}, but it must have exactly one element",
             "reduce it with `.any()` or `.all()`, or choose element by element with `where`.",
         )
+    tensor = backend.snapshot(tensor)
     if spec.shape:
         tensor = backend.apply("reshape", tensor, ())
     if spec.dtype == "bool":

@@ -72,7 +72,7 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
         key = Structure(kind, None, value.__func__)
         return Parts(key, [value.__self__], lambda c: MethodType(value.__func__, c[0]))
     if isinstance(value, dict | list | deque):
-        return _split_collection(value)
+        return (kind is not dict and current().backend.split(value)) or _split_collection(value)
     if native_base(value) in (object, SimpleNamespace) and kind is not object:
         return current().backend.split(value) or _split_object(value)
     return current().backend.split(value)

@@ -119,6 +119,7 @@ def expand(form: Form) -> Form:
     if type(form) is not Same:
         return form
     value, backend = form.value, current().backend
+    value = numbers.scalar_of(value) if numbers.is_symbol(value) else value
     if type(value) in numbers.KINDS or type(value) is numbers.Number:
         mixed = type(value) is numbers.Number and value.mixed
         return Scalar(value, numbers.kind_of(value) or int, numbers.bounds_of(value), mixed)

@@ -171,6 +171,9 @@ def getitem(container: Any, key: Any) -> Any:
         return reader(container)(_position(key, len(container), type(container).__name__))
     if isinstance(container, np.ndarray):
         container = _checked_for_numpy(container, key)
+    if current().backend.is_tensor(container):
+        if (found := current().backend.getitem(container, key)) is not NotImplemented:
+            return found
     return container[_for_framework(key)]
 
 
@@ -206,8 +209,9 @@ def setitem(container: Any, key: Any, value: Any) -> None:
         for test, known in tests:
             container[known] = branching.select(test, value, container[known])
     elif current().backend.is_tensor(container):
-        number = type(value) is numbers.Number
-        container[_for_framework(key)] = value.operand(container) if number else value
+        value = value.operand(container) if type(value) is numbers.Number else value
+        if current().backend.setitem(container, key, value) is NotImplemented:
+            container[_for_framework(key)] = value
     else:
         container[key] = value
     return None

@@ -63,6 +63,8 @@ def leaves(source: "forms.Form", target: "forms.Form") -> list[Any]:
     source = forms.expand(source)
     if isinstance(source, forms.Options):  # Its options all fit the one target.
         return _collapsed_leaves(source, target)
+    if isinstance(target, forms.Array) and type(number := source.value) is numbers.Number:
+        return [Lazy(lambda resolve: current().backend.snapshot(resolve(number.tensor)))]
     if isinstance(target, forms.Scalar | forms.Array):
         return [numbers.test_of(source.value)]
     if isinstance(target, forms.Run):

@@ -191,7 +191,7 @@ class Loop:
         start = list(map(layout.realize, [both(go, session.active()), *first], specs))
         stops = self.may_stop or FAILURE in state or session.raised in state
         if self.exact and self.bound is not None and go is True and not stops:
-            finished = backend.repeat(lambda t: [t[0], *body(t)[1:]], start, self.bound)
+            finished = backend.repeat(body, start, self.bound)
         else:
             finished = backend.while_loop(body, start, self.bound)
         tensors: Iterator[Any] = map(backend.convert, finished[1:], specs[1:])

@@ -213,6 +213,12 @@ def from_test(test: Any) -> Any:
     return test if type(test) is bool else Number(test, bool)
 
 
+def is_symbol(value: object) -> bool:
+    """Whether `value` is a framework's own stand-in for a Python number, such as a size."""
+    backend = current().backend
+    return not backend.is_tensor(value) and backend.is_traced(value)
+
+
 def scalar_of(tensor: Tensor) -> Number:
     """What `tensor.item()` gives eagerly."""
     session = current()
@@ -224,11 +230,12 @@ def scalar_of(tensor: Tensor) -> Number:
             f"a traced {spec} is used as one Python number",
             "reduce it to a single real element first.",
         )
+    bounds, tensor = session.backend.bounds(tensor), session.backend.snapshot(tensor)
     if spec.shape:
         tensor = session.backend.apply("reshape", tensor, ())
     wanted = session.scalar_spec(kind)
     if spec.dtype == wanted.dtype:
-        return Number(tensor, kind)
+        return Number(tensor, kind, bounds)
     result = session.backend.convert(tensor, wanted)
     if kind is int and np.iinfo(spec.dtype).max > int_limit():
         apply = session.backend.apply
@@ -318,6 +325,8 @@ def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         other = backend.convert(other, backend.spec(other))
     elif isinstance(other, complex):
         return python(*(v.operand() if v is number else v for v in (left, right)))
+    elif is_symbol(other):
+        return python(*(v if v is number else scalar_of(v) for v in (left, right)))
     elif not backend.is_tensor(other):
         if hasattr(other, "as_integer_ratio"):  # A Fraction or Decimal would compare unequal.
             number._needs_value()

@@ -54,7 +54,10 @@ def enter(
     backend: Backend, function: Any, recursive: bool, arguments: Any, options: dict[str, Any]
 ) -> Any:
     """Call `function`, converted, for a framework that is tracing."""
+    return backend.enter(functools.partial(_run, backend, recursive), function, arguments, options)
 
+
+def _run(backend: Backend, recursive: bool, function: Any, arguments: Any, options: Any) -> Any:
     def call(session: Session) -> Any:
         if not session.interpret_all and session.sees_tensors:
             given = (*arguments, *options.values())

@@ -116,6 +116,8 @@ def _resolve(function: Any, unused: bool) -> Any:
     kind = type(function)
     if kind is FunctionType:
         return _function(function, unused)
+    if (found := current().backend.callee(function, callee)) is not None:
+        return found
     if kind is MethodType:
         if type(function.__func__) is FunctionType and id(function.__func__) in current().callees:
             return MethodType(callee(function.__func__), function.__self__)

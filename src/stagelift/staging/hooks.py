@@ -73,17 +73,18 @@ def iterate(value: Any, site: Site, holder: Any) -> Any:
     session, kind = local.session, type(value)
     if session is None or not (session.sees_tensors or is_staged(value)):
         return iter(value)
-    if kind in (range, tuple) and not value[loops.ROLL_FROM - 1 :]:
+    roll_from = session.backend.roll_from
+    if kind in (range, tuple) and not value[roll_from - 1 :]:
         return iter(value)
     iterator = protocols.iterate(value)
     cursor = sequences.describe(iterator)
     if cursor is None or cursor.length is None:
         return iterator
     if is_staged(cursor.length) or (
-        site.has_exit and cursor.has_rows and cursor.length >= loops.ROLL_FROM
+        site.has_exit and cursor.has_rows and cursor.length >= roll_from
     ):
         raise _hand_over(site, iterator)
-    if site.has_exit or cursor.length < loops.ROLL_FROM or not (cursor.has_rows or _sees(holder)):
+    if site.has_exit or cursor.length < roll_from or not (cursor.has_rows or _sees(holder)):
         return iterator
     frame = interpreter.Interpreter(site.plan, holder)
     frame.node, frame.loops = site.node, [site.node]

@@ -18,7 +18,6 @@ from stagelift.staging.native import has_options
 if TYPE_CHECKING:
     from stagelift.staging.interpreter import Interpreter
 
-ROLL_FROM = 32  # trips from which a loop with no traced exit is put in the graph, for speed
 STACK_FROM = 9  # trips from which it pays to index a list or an array, rather than unroll
 MAX_UNROLLED = 2000  # trips after a traced exit, from an iterator of unknown length
 _END = object()
@@ -272,7 +271,7 @@ class For(_Statement):
     def roll(self, iterator: Any, cursor: sequences.Cursor) -> bool:
         """Put a long loop over traced state in the graph, if that leaves Python's state alone."""
         frame, session, self.header = self.frame, self.session, self.node.target
-        if type(cursor.length) is not int or cursor.length < ROLL_FROM:
+        if type(cursor.length) is not int or cursor.length < session.backend.roll_from:
             return False
         names = {n.id for part in self.node.body for n in ast.walk(part) if type(n) is ast.Name}
         values = [frame.slot(name).get() for name in names]

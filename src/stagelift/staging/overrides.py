@@ -49,6 +49,10 @@ def _chooser(original: Any, stand_in: Any) -> Callable[..., Any]:
             if type(argument) not in IMMUTABLE:
                 session = local.session
                 if session is not None and (session.sees_tensors or is_staged(argument)):
+                    if not options:
+                        found = session.backend.on_symbols(original, arguments)
+                        if found is not NotImplemented:
+                            return found
                     return stand_in(*arguments, **options)
         return original(*arguments, **options)
 
@@ -139,7 +143,7 @@ def _quantifier(original: Any, items: Any) -> Any:
 def _extreme(original: Any, *given: Any, key: Any = None, **default: Any) -> Any:
     if key is None and _is_plain(*given):
         return original(*given, **default)
-    beats = "lt" if original is min else "gt"
+    beats = "lt" if original.__name__ == "min" else "gt"
 
     def better(best: Any, item: Any) -> Any:
         new = (item, calls.callee(key)(item)) if key else (item,)
@@ -289,6 +293,8 @@ def _length(value: Any) -> Any:
         return len(value)
     if type(value) in (list, tuple, dict, str) and not session.interpret_all:
         return len(value)
+    if (size := session.backend.on_symbols(len, (value,))) is not NotImplemented:
+        return size
     method = protocols.in_python(value, "__len__")
     return method() if method else sequences.length(value)
 

@@ -66,7 +66,7 @@ def owner_of_function(function: FunctionType) -> Owner:
     if package == "stagelift":
         return Owner.OURS
     if package in session.backend.packages:
-        return Owner.FRAMEWORK
+        return Owner.USER if session.backend.converts(function) else Owner.FRAMEWORK
     if function in excluded_functions or not session.recursive:
         return Owner.EXCLUDED
     if session.backend.excludes(function) or (excluded_modules and _is_excluded(module)):

@@ -1,0 +1,60 @@
+"""PyTorch's functions under NumPy's names."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_ALIKE = """add subtract multiply less less_equal greater greater_equal not_equal logical_not
+logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor floor_divide remainder fmod
+negative abs sign square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
+arcsin arccos arctan arctan2 arcsinh arccosh arctanh floor ceil trunc isnan isinf isfinite erf
+erfc lgamma hypot copysign nextafter logaddexp minimum maximum divide true_divide absolute matmul
+frexp outer deg2rad rad2deg reciprocal"""
+_RENAMED = {"equal": "eq", "power": "pow", "rint": "round", "fabs": "abs", "mod": "remainder"}
+_RENAMED |= {"left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in _ALIKE.split()},
+    **{name: getattr(torch, other) for name, other in _RENAMED.items()},
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
+    "clip": torch.clamp,
+    "where": torch.where,
+    "dot": lambda a, b: a * b if 0 in (a.dim(), b.dim()) else a @ b,
+}
+
+
+def _gamma(x: torch.Tensor) -> torch.Tensor:
+    sign = torch.where((x < 0) & (x.floor() % 2 != 0), -1.0, 1.0)
+    return torch.where((x <= 0) & (x == x.floor()), math.nan, sign * x.lgamma().exp())
+
+
+ELEMENTWISE["gamma"] = _gamma
+
+
+def _reduction(function: Callable[..., Any], on_floats: bool = False) -> Callable[..., Any]:
+    def reduce(x: torch.Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
+        x = x.to(torch.get_default_dtype()) if on_floats and not x.is_floating_point() else x
+        if axis is not None:
+            return function(x, dim=axis, keepdim=keepdims)
+        result = function(x.reshape(-1), dim=0)
+        return result.reshape((1,) * x.dim()) if keepdims else result
+
+    return reduce
+
+
+# Each takes one array, or one sequence of them, and then Python values.
+OTHERS: dict[str, Callable[..., Any]] = {
+    **{n: _reduction(getattr(torch, n)) for n in ("sum", "prod", "any", "all", "argmax", "argmin")},
+    **{name: _reduction(getattr(torch, f"a{name}")) for name in ("max", "min")},
+    **{n: _reduction(functools.partial(getattr(torch, n), correction=0)) for n in ("std", "var")},
+    **{name: getattr(torch, name) for name in ("zeros_like", "ones_like", "reshape", "ravel")},
+    "mean": _reduction(torch.mean, True),
+    "linalg.norm": lambda x: torch.linalg.vector_norm(x),
+    "array": lambda x: x.clone(),
+    "asarray": lambda x: x,
+    "cumsum": lambda x, axis=None: x.reshape(-1).cumsum(0) if axis is None else x.cumsum(axis),
+    "stack": lambda items, axis=0: torch.stack(items, axis),
+    "concatenate": lambda items, axis=0: torch.cat(items, axis),
+}

@@ -1,0 +1,180 @@
+"""Rewrites that keep PyTorch's derivatives of `cond` and `while_loop` equal to eager's."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagelift.backends.torch import markers, private
+from stagelift.backends.torch.editor import (
+    Editor,
+    aten,
+    is_float,
+    name_of,
+    refusal,
+    tags,
+    value,
+    written,
+)
+from stagelift.backends.torch.regions import Region
+
+_HALF = 1 << 32
+
+
+def is_differentiable(editor: Editor, region: Region) -> bool:
+    """Whether a gradient can pass through the region. If not, autograd is kept out of it."""
+    inputs = [node.args[1] for node in region.carried()] + region.captured()
+    if not any(map(is_float, inputs)):
+        return False
+    outside = editor.without_grad.issuperset([region.first, *region.nodes()])
+    if not outside and any(map(is_float, markers.following(region.end))):
+        return True
+    editor.at(region.first)
+    for node in filter(is_float, region.captured()):
+        region.substitute(node, editor.call(aten.detach.default, node))
+    for node in filter(is_float, region.carried()):
+        node.update_arg(1, editor.call(aten.detach.default, node.args[1]))
+    return False
+
+
+def is_random(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in tags(node):
+        return False
+    arguments = node.normalized_arguments(torch.nn.Module(), normalize_to_only_use_kwargs=True)
+    named: dict[str, Any] = arguments.kwargs if arguments else {}
+    if "dropout" in name_of(node):
+        return bool(named.get("p", True) and named.get("train", True))
+    chance = named.get("dropout_p", named.get("dropout", True))
+    return bool(chance and named.get("train", named.get("training", True)))
+
+
+def check_random(editor: Editor, region: Region) -> None:
+    """The backward pass runs a region again, and so would draw other random numbers."""
+    drawn = next(filter(is_random, region.nodes()), None)
+    if drawn is None:
+        return
+    if any(node in editor.needs_grad for node in markers.following(region.end)):
+        raise refusal(
+            region.first,
+            f"this staged code draws random numbers (`{name_of(drawn)}`) and is differentiated, "
+            "but PyTorch's backward pass would draw them anew",
+            "draw them before the staged code, call `.eval()`, or use `torch.no_grad()`.",
+        )
+    for join in filter(is_float, markers.following(region.end)):
+        users = list(join.users)
+        barred = editor.homes[join] = bar(editor.at(markers.after(join)), join)
+        if join in editor.written_homes:
+            editor.written_homes.add(barred)
+        for user in users:
+            user.replace_input_with(join, barred)
+
+
+def bar(editor: Editor, node: fx.Node) -> fx.Node:
+    """The same values, but a backward pass through them raises an error."""
+    nothing = editor.cast(_none_of(editor, node), torch.float32)
+    nothing = editor.call(aten.special_zeta.default, nothing, nothing)
+    return _less(editor, node, editor.call(aten.sum.default, nothing))
+
+
+def _none_of(editor: Editor, node: fx.Node) -> fx.Node:
+    return editor.call(aten.slice.Tensor, editor.call(aten.unsqueeze.default, node, 0), 0, 0, 0)
+
+
+def _less(editor: Editor, node: fx.Node, zero: fx.Node) -> fx.Node:
+    return editor.call(aten.sub.Tensor, node, editor.cast(zero, value(node).dtype))
+
+
+def tie_state(editor: Editor, region: Region) -> None:
+    """No gradient flows from trip to trip through state that starts without requiring one.
+
+    Subtracting an empty sum of every operand makes it require one whenever any of them does.
+    """
+    carried = list(filter(is_float, region.carried()))
+    operands = [*(node.args[1] for node in carried), *filter(is_float, region.captured())]
+    if any(value(node).is_complex() for node in operands):
+        if any(node in editor.needs_grad for node in markers.following(region.end)):
+            raise refusal(
+                region.first,
+                "this staged loop uses complex tensors, whose gradient PyTorch's loop would drop",
+                "carry `torch.view_as_real(z)`, or use `torch.no_grad()`.",
+            )
+        carried, operands = (
+            [n for n in s if not value(n).is_complex()] for s in (carried, operands)
+        )
+    sources = [node for node in dict.fromkeys(operands) if node in editor.may_need_grad]
+    editor.at(region.first)
+    zero: Any = None
+    for source in sources:
+        nothing = editor.call(aten.sum.default, _none_of(editor, source))
+        zero = nothing if zero is None else _less(editor, zero, nothing)
+    for node in carried:
+        if sources not in ([], [node.args[1]]):
+            node.update_arg(1, _less(editor, node.args[1], zero))
+
+
+def guard_loop(editor: Editor, call: Any, test: fx.Node) -> Region:
+    """A loop that makes no trip is differentiated as if it made one, so it goes in a branch."""
+    results = list(call.users)
+    first = editor.at(call.args[0]).node(markers.branch, (test,), None)
+    editor.at(max(results).next)
+    middle, end = (editor.node(marker, (), None) for marker in (markers.otherwise, markers.end))
+    for result in results:
+        inner = editor.at(middle).node(result.target, result.args, editor.blank(result))
+        end.append(result)
+        private.retarget(result, markers.merged, (end, inner, call.args[2][inner.args[1]]))
+    return Region(first, middle, end)
+
+
+def float_results(editor: Editor, region: Region) -> None:
+    """The derivative of `cond` fails unless all its results are floats, so ints go as floats."""
+    joins = [join for join in markers.following(region.end) if not is_float(join)]
+    for join in joins:
+        sides = [_as_floats(editor.at(arm.last), join.args[arm.position]) for arm in region.arms]
+        editor.at(markers.after(region.end))
+        parts = [
+            editor.join(markers.merged, region.end, *pair, like=pair[0])
+            for pair in zip(*sides, strict=True)
+        ]
+        *high, low = (editor.cast(part, value(join).dtype) for part in parts)
+        for part in high:
+            low = editor.call(aten.add.Tensor, editor.call(aten.mul.Tensor, part, _HALF), low)
+        editor.rehome(join, low)
+
+
+def _as_floats(editor: Editor, node: Any) -> list[fx.Node]:
+    if value(node).dtype != torch.int64:
+        return [editor.cast(node, torch.float64 if value(node).itemsize > 2 else torch.float32)]
+    low = editor.call(aten.remainder.Scalar, node, _HALF)
+    high = editor.call(aten.sub.Tensor, node, low)
+    high = editor.call(aten.div.Tensor_mode, high, _HALF, rounding_mode="trunc")
+    return [editor.cast(part, torch.float64) for part in (high, low)]
+
+
+def find_dependents(editor: Editor) -> None:
+    """Note the nodes that require a gradient now, and those that may on another input."""
+    sources = [n for n in editor.graph.nodes if n.op in ("placeholder", "get_attr") and is_float(n)]
+    sharers = defaultdict(list)
+    for node in filter(is_float, editor.graph.nodes):
+        sharers[editor.home(node)].append(node)
+    for found, pending in (
+        (editor.may_need_grad, [n for n in sources if editor.any_input or value(n).requires_grad]),
+        (editor.needs_grad, [node for node in sources if value(node).requires_grad]),
+    ):
+        found.update(pending)
+        for node in pending:
+            for user in node.users:
+                if not _stops_gradient(editor, user):
+                    changed = (n for view in written(user) for n in sharers[editor.home(view)])
+                    reached = [user, *changed] if user not in found else []
+                    pending += (other for other in reached if other not in found)
+                    found.update(reached)
+
+
+def _stops_gradient(editor: Editor, node: fx.Node) -> bool:
+    if node.target in markers.JOINS:
+        return not is_float(node)
+    is_list = isinstance(value(node), list | tuple)
+    return (
+        not (is_float(node) or is_list) or name_of(node) == "detach" or node in editor.without_grad
+    )

@@ -1,0 +1,93 @@
+"""Turns a graph with marked regions into one of PyTorch's own operators."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagelift.backends.torch import aliases, cleaning, gradients, markers, private, selecting
+from stagelift.backends.torch.editor import Editor, aten, is_tensor, value
+from stagelift.backends.torch.regions import Region, outline
+from stagelift.backends.torch.writes import fold_copies, write_back
+
+
+def lower(editor: Editor, dropped: set[fx.Node], spared: list[fx.Node], grad_enabled: bool) -> None:
+    cleaning.hoist_constants(editor, dropped)
+    cleaning.restore_scopes(editor, dropped)
+    cleaning.survey(editor, grad_enabled)
+    cleaning.uncarry(editor)
+    cleaning.remove_copies(editor)
+    cleaning.remove_dead_code(editor, spared)
+    aliases.synchronise(editor)
+    if not editor.for_onnx:
+        gradients.find_dependents(editor)
+    has_loop = bool(editor.graph.find_nodes(op="call_function", target=markers.loop))
+    opened: list[list[Any]] = []
+    for node in list(editor.graph.nodes):
+        if node.target in (markers.branch, markers.loop):
+            opened.append([node, None])
+        elif node.target is markers.otherwise:
+            opened[-1][1] = node
+        elif node.target is markers.end:
+            first, middle = opened.pop()
+            region = Region(first, middle, node)
+            _lower_region(editor, region, editor.for_onnx and has_loop and bool(opened))
+    for node in editor.graph.nodes:
+        for key in markers.KEYS:
+            node.meta.pop(key, None)
+
+
+def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
+    write_back(editor, region)
+    fold_copies(editor, region.nodes())
+    if selecting.pays(region):
+        return selecting.select(editor, region)
+    if not editor.for_onnx and gradients.is_differentiable(editor, region):
+        gradients.check_random(editor, region)
+        if region.is_loop:
+            gradients.tie_state(editor, region)
+            test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
+            call = outline(editor, region)
+            if test.target is aten.full.default and test.args[1]:
+                return None
+            region = gradients.guard_loop(editor, call, test)
+        gradients.float_results(editor, region)
+    if needs_loop and not region.is_loop:
+        _add_idle_loop(editor, region)
+    outline(editor, region)
+    return None
+
+
+def _add_idle_loop(editor: Editor, region: Region) -> None:
+    """The ONNX exporter fails on a sub-graph with a branch but no loop, if the model has a loop.
+
+    This one makes no trip, and the exporter removes it once it has dropped its empty result.
+    """
+    test: Any = region.first.args[0]
+    editor.at(region.first)
+    starts = editor.full([], False, torch.bool, test), editor.full([0], False, torch.bool, test)
+    first = editor.node(markers.loop, (), None)
+    carried = [editor.join(markers.carried, first, node, node, like=node) for node in starts]
+    for node in carried:
+        node.update_arg(2, node)
+    end = editor.node(markers.end, carried[:1], None)
+    nothing = editor.join(markers.final, end, carried[1], like=carried[1])
+    both = editor.call(aten.cat.default, [editor.call(aten.view.default, test, [1]), nothing])
+    region.first.args = (editor.call(aten.view.default, both, []),)
+    outline(editor, Region(first, None, end))
+
+
+def add_checks(editor: Editor, output: fx.Node, codes: list[fx.Node]) -> None:
+    """ONNX has no assertion, so an output is also read at an index that a failure puts too far."""
+    results: list[fx.Node] = []
+    fx.node.map_arg(output.args, results.append)
+    tensors = [node for node in results if is_tensor(node) and not private.is_empty(value(node))]
+    if not tensors:
+        return
+    result = checked = min(tensors, key=lambda node: value(node).dim())
+    editor.at(output)
+    for code in codes:
+        rows, index = (editor.call(aten.unsqueeze.default, node, 0) for node in (checked, code))
+        rows = editor.call(aten.index_select.default, rows, 0, index)
+        checked = editor.call(aten.squeeze.dim, rows, 0)
+    output.replace_input_with(result, checked)

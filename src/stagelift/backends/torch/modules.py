@@ -1,0 +1,77 @@
+"""Converted modules, and calls of sub-modules from converted code."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from stagelift.backends.torch import private, recording
+
+_CALLS_MODULES = ("Sequential.", "Transformer", "MultiheadAttention.__call__", "Module._call_impl")
+_classes: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
+
+
+def converts(function: FunctionType) -> bool:
+    """Whether a function of PyTorch's own may call the user's modules or hooks."""
+    name = function.__qualname__
+    runs = name.endswith(("forward", "_block")) or name.startswith("Module.")
+    return runs and name.startswith(_CALLS_MODULES)
+
+
+class Converted:
+    """The first base of a converted module's class."""
+
+    stagelift_conversion: tuple[type, Any]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, self.stagelift_conversion, self.__getstate__()
+
+
+def _blank(original: type, convert: Any) -> Any:
+    key = original, convert.keywords["recursive"]
+    if (kind := _classes.get(key)) is None:
+        names = [name for name in ("forward", "_call_impl") if hasattr(original, name)]
+        if original.__call__ is not torch.nn.Module.__call__:
+            names.append("__call__")
+        members = {name: convert(getattr(original, name)) for name in names}
+        members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+        members |= {"__doc__": original.__doc__, "stagelift_conversion": (original, convert)}
+        metaclass: Any = type(original)
+        kind = _classes[key] = metaclass(original.__name__, (Converted, original), members)
+    return object.__new__(kind)
+
+
+def adapt(module: Any, convert: Callable[[Any], Any]) -> Any:
+    """A module of a subclass that converts `forward`, and that shares all of `module`'s state."""
+    if isinstance(module, Converted):
+        return module
+    if not isinstance(module, torch.nn.Module):
+        return None
+    converted = _blank(type(module), convert)
+    object.__setattr__(converted, "__dict__", vars(module))
+    return converted
+
+
+def callee(function: Any, resolve: Callable[[Any], Any]) -> Any:
+    """Stands in for `Module.__call__`, which would call `forward` as it is."""
+    if type(function) is MethodType:
+        module, call = function.__self__, function.__func__
+    else:
+        module, call = function, type(function).__call__
+    if call is not torch.nn.Module.__call__ or not isinstance(module, torch.nn.Module):
+        return None
+    return functools.partial(_call, module, resolve)
+
+
+def _call(module: Any, resolve: Any, /, *arguments: Any, **options: Any) -> Any:
+    target, tracer = private.call_hooked(module), recording.current().tracer
+    depth = len(tracer.module_stack)
+    try:
+        # The tracer notes which module each node belongs to.
+        return tracer.call_module(module, resolve(target), arguments, options)
+    finally:
+        while len(tracer.module_stack) > depth:
+            tracer.module_stack.popitem()

@@ -1,0 +1,117 @@
+"""Hands Python numbers that depend on traced values to PyTorch's functions."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stagelift.backends.torch import private, specs, subscripts
+from stagelift.runtime import numbers
+from stagelift.runtime.backend import Tensor
+from stagelift.runtime.session import current
+
+_FILLS = frozenset({"full", "full_like", "new_full"})
+_FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "scalar_tensor", "new_tensor"})
+_ON_SYMBOLS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, f"sym_{name}") for name in ("min", "max", "int", "float")},
+    **{f.__name__: f for f in (math.floor, math.ceil, math.trunc, round, abs)},
+    "sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+}
+
+
+class Operand:
+    """A number on its way into a call, where its form depends on the callee."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def beside(scalar: Tensor, other: Tensor) -> Tensor:
+    """A number does not widen a tensor of its own kind."""
+    narrows = scalar.dtype != other.dtype and torch.can_cast(scalar.dtype, other.dtype)
+    return scalar.to(other.dtype) if narrows and other.dim() == 0 else scalar
+
+
+def replaced(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    if type(value) is Operand:
+        return function(value.tensor)
+    if type(value) in (list, tuple):
+        return type(value)(replaced(item, function) for item in value)
+    if type(value) is dict:
+        return {key: replaced(item, function) for key, item in value.items()}
+    return value
+
+
+def _has_operand(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return any(map(_has_operand, value.values() if type(value) is dict else value))
+    return type(value) is Operand
+
+
+def as_tensor(data: Any) -> Tensor:
+    """A tensor of nested lists, some of whose items are traced."""
+    if type(data) in (list, tuple) and data:
+        return torch.stack(list(map(as_tensor, data)))
+    if type(data) is Operand:
+        return data.tensor.clone()
+    if numbers.kind_of(data):
+        return current().scalar(data)
+    return data if isinstance(data, torch.Tensor) else specs.convert(data, specs.spec_of(data))
+
+
+def _as_symbol(tensor: Tensor) -> Any:
+    is_int = tensor.dtype == torch.int64
+    return subscripts.as_symbol(tensor) if is_int else tensor.clone().item()
+
+
+def _holds_tensor(data: Any) -> bool:
+    if type(data) in (list, tuple):
+        return any(isinstance(item, torch.Tensor) or _holds_tensor(item) for item in data)
+    return False
+
+
+def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name in _FROM_DATA and arguments:
+        if _has_operand(arguments[0]) or _holds_tensor(arguments[0]):
+            empty = function(0, *arguments[1:], **options)
+            made = as_tensor(arguments[0]).detach()
+            typed = options.get("dtype") or arguments[1:] or name in ("new_tensor", "scalar_tensor")
+            return made.to(empty.device, empty.dtype if typed else made.dtype)
+    if not (_has_operand(arguments) or _has_operand(options)):
+        return function(*arguments, **options)
+    if name in _FILLS:
+        first, *rest = arguments
+        fill = rest.pop(0) if rest else options.pop("fill_value")
+        if type(fill) is Operand:
+            kind = numbers.dtype_kind(specs.spec_of(fill.tensor).dtype) or float
+            like = call(function, (first, kind(), *rest), options)
+            return fill.tensor.to(like.device, like.dtype).expand_as(like).clone()
+        arguments = first, fill, *rest
+    given = getattr(function, "__self__", None), *arguments
+    tensor = next((value for value in given if isinstance(value, torch.Tensor)), None)
+    if tensor is not None:
+        form = functools.partial(beside, other=tensor)
+        try:
+            return function(*replaced(arguments, form), **replaced(options, form))
+        except (TypeError, *private.DATA_DEPENDENT):
+            pass  # It wants a size, an axis or a bound there.
+    return function(*replaced(arguments, _as_symbol), **replaced(options, _as_symbol))
+
+
+def on_symbols(builtin: Any, arguments: Sequence[Any]) -> Any:
+    if builtin is len:
+        (value,) = arguments
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else NotImplemented
+    name = builtin.__name__
+    if name in ("min", "max") and len(arguments) == 1 and isinstance(arguments[0], list | tuple):
+        arguments = arguments[0]
+    kinds = set(map(type, arguments))
+    if name not in _ON_SYMBOLS or kinds <= {int, float}:
+        return NotImplemented
+    if not kinds <= {int, float, torch.SymInt, torch.SymFloat}:
+        return NotImplemented
+    function = _ON_SYMBOLS[name]
+    return functools.reduce(function, arguments) if name in ("min", "max") else function(*arguments)

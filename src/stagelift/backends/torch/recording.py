@@ -1,0 +1,206 @@
+"""Records staged regions in the graph that PyTorch is tracing, and lowers them when it ends."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagelift.backends.torch import lowering, markers, private
+from stagelift.backends.torch.editor import Editor, is_tensor, value
+from stagelift.runtime.backend import Graph, Tensor, Tensors
+from stagelift.runtime.session import callers, locate
+
+
+class Trace(Graph):
+    """Nodes that count as dropped from the graph, until they are moved to where they run."""
+
+    def __init__(
+        self, recording: "Recording", inputs: Tensors, nodes: list[fx.Node], outputs: Tensors
+    ) -> None:
+        self.recording, self.inputs, self.nodes, self.outputs = recording, inputs, nodes, outputs
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        recording, count = self.recording, len(self.inputs)
+        for stand_in, given in zip(self.nodes[:count], inputs, strict=True):
+            node = recording.renamed[stand_in] = recording.node_of(given)
+            node.meta["val"] = value(stand_in)  # whose memory the views in the body share
+        for node in self.nodes[count:]:
+            recording.last().append(node)
+        recording.dropped.difference_update(self.nodes[count:])
+        return self.outputs
+
+
+class Recording:
+    """The state that belongs to one tracer."""
+
+    def __init__(self, tracer: Any) -> None:
+        self.tracer, self.graph = tracer, tracer.graph
+        self.for_onnx = torch.onnx.is_in_onnx_export()
+        self.stands_alone = True  # the graph may be saved, and run on any input
+        self.is_batched = self.is_marked = False
+        self.dropped: set[fx.Node] = set()
+        self.renamed: dict[fx.Node, fx.Node] = {}
+        self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
+        self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
+        self.depth = 0
+        self.lift: Callable[[Any], Any] = lambda tensor: tensor
+        inputs = [value(node) for node in self.graph.find_nodes(op="placeholder")]
+        self.adapt_to([tensor for tensor in inputs if isinstance(tensor, torch.Tensor)])
+        root = getattr(tracer, "scope_root", None)
+        self.buffers = [
+            (module, name, buffer)
+            for module in (root.modules() if root else ())
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self.graph.create_node = self._create_node
+
+    def adapt_to(self, inputs: Tensors) -> None:
+        """Python numbers go where the inputs are, and are as precise."""
+        self.device = next(
+            (t.device for t in inputs if t.device.type != "cpu"), torch.device("cpu")
+        )
+        double = any(tensor.dtype == torch.float64 for tensor in inputs)
+        wide = double or torch.get_default_dtype() == torch.float64
+        self.dtypes = {bool: "bool", int: "int64", float: "float64" if wide else "float32"}
+
+    def _create_node(self, op: str, *arguments: Any, **options: Any) -> fx.Node:
+        if op != "output":
+            return fx.Graph.create_node(self.graph, op, *arguments, **options)
+        del self.graph.create_node, self.tracer.stagelift_recording
+        output: fx.Node = self.graph.create_node(op, *arguments, **options)
+        self._finish(output)
+        return output
+
+    def _finish(self, output: fx.Node) -> None:
+        with self.graph.inserting_before(output):
+            spared = self._store_buffers(output)
+        if not self.is_marked:
+            return
+        for old, new in self.renamed.items():
+            old.replace_all_uses_with(new)
+        editor = Editor(self.graph, self.tracer.root, self.for_onnx, self.stands_alone)
+        with private.unrecorded():
+            if self.stands_alone:
+                lowering.add_checks(editor, output, self.codes)
+            lowering.lower(editor, self.dropped, spared, torch.is_grad_enabled())
+
+    def _store_buffers(self, output: fx.Node) -> list[fx.Node]:
+        """A graph cannot rebind a buffer, so the last value assigned is copied into it."""
+        now = [
+            (module, name, old, getattr(module, name, None)) for module, name, old in self.buffers
+        ]
+        changed = [
+            (module, name, old, new.detach().clone())
+            for module, name, old, new in now
+            if new is not old and isinstance(new, torch.Tensor) and type(old) is private.FakeTensor
+        ]
+        storages = {private.storage_of(old) for _, _, old, _ in changed}
+        for result in filter(is_tensor, output.all_input_nodes):
+            if private.storage_of(value(result)) in storages:
+                copy = self.mark(torch.ops.aten.clone.default, result)
+                private.track(self.blank(value(result)), copy, self.tracer)
+                output.replace_input_with(result, copy)
+        for module, name, old, new in changed:
+            setattr(module, name, old.copy_(new))
+        return [self.node_of(old) for _, _, old, _ in changed]
+
+    def last(self) -> fx.Node:
+        return next(iter(reversed(self.graph.nodes)))  # type: ignore[no-any-return]
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        return private.node_of(self.lift(tensor), self.tracer)
+
+    def tag(self, tensor: Tensor, key: str, note: Any = True) -> Tensor:
+        self.is_marked = True
+        self.node_of(tensor).meta[key] = note
+        return tensor
+
+    def mark(self, marker: Any, *arguments: Any) -> fx.Node:
+        self.is_marked = True
+        node: fx.Node = self.tracer.create_node("call_function", marker, arguments, {})
+        return node
+
+    def open(self, marker: Any, *arguments: Any) -> fx.Node:
+        node = self.mark(marker, *arguments)
+        node.meta[markers.STACK] = list(itertools.islice(locate(callers()), 12))
+        return node
+
+    def close(self, first: fx.Node, *arguments: Any) -> fx.Node:
+        node = self.mark(markers.end, *arguments)
+        node.meta[markers.STACK] = first.meta[markers.STACK]
+        return node
+
+    def blank(self, like: Tensor) -> Tensor:
+        with private.unrecorded():
+            return torch.empty(like.shape, dtype=like.dtype, device=like.device)
+
+    def join(self, marker: Any, *arguments: Any, like: Tensor) -> Tensor:
+        tensor = self.blank(self.lift(like))
+        private.track(tensor, self.mark(marker, *arguments), self.tracer)
+        return tensor
+
+    def trace(self, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Trace:
+        start = self.mark(markers.otherwise)
+        self.dropped.add(start)
+        for tensor in inputs:
+            private.track(tensor, self.mark(markers.carried), self.tracer)
+        private.forget_values(self.tracer)
+        snapshots, self.depth = dict(self.snapshots), self.depth + 1
+        if inputs:  # A later trip may see what this one writes.
+            self.snapshots = {}
+        try:
+            outputs = function(inputs)
+        finally:
+            private.forget_values(self.tracer)
+            self.snapshots, self.depth = snapshots, self.depth - 1
+            nodes = markers.between(start, self.last().next)
+            nodes = [n for n in nodes if n not in self.dropped and n.op != "placeholder"]
+            self.dropped.update(nodes)
+        return Trace(self, inputs, nodes, outputs)
+
+    def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]]) -> Tensors:
+        first = self.open(markers.branch, self.node_of(test))
+        likes = arms[0]()
+        if_true = list(map(self.node_of, likes))
+        self.mark(markers.otherwise)
+        if_false = list(map(self.node_of, arms[1]()))
+        end = self.close(first)
+        return [
+            self.join(markers.merged, end, *sides, like=like)
+            for like, *sides in zip(likes, if_true, if_false, strict=True)
+        ]
+
+    def while_loop(self, body: Callable[[Tensors], Tensors], state: Tensors) -> Tensors:
+        starts = list(map(self.node_of, state))
+        first = self.open(markers.loop)
+        carried = [
+            self.join(markers.carried, first, start, start, like=like)
+            for start, like in zip(starts, state, strict=True)
+        ]
+        nodes = list(map(self.node_of, carried))
+        for node, result in zip(nodes, body(carried), strict=True):
+            node.update_arg(2, self.node_of(result))
+        end = self.close(first, nodes[0])
+        return [
+            self.join(markers.final, end, node, like=like)
+            for node, like in zip(nodes, state, strict=True)
+        ]
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """The content that `tensor` has now. Asking twice gives one tensor, until it changes."""
+        tensor = self.lift(tensor)
+        version, known = private.version_of(tensor), self.snapshots.get(id(tensor))
+        if known is None or known[1] != version or tensor.is_inference():
+            copy = (tensor.detach() if tensor.is_floating_point() else tensor).clone()
+            self.tag(self.tag(copy, markers.OWN_COPY), markers.NUMBER)
+            known = self.snapshots[id(tensor)] = tensor, version, copy
+        return known[2]
+
+
+def current() -> Recording:
+    tracer: Any = private.proxy_mode().tracer  # type: ignore[union-attr]
+    if not hasattr(tracer, "stagelift_recording"):
+        tracer.stagelift_recording = Recording(tracer)
+    return tracer.stagelift_recording  # type: ignore[no-any-return]

@@ -1,0 +1,75 @@
+"""Runs both arms of a cheap, harmless branch and selects, which is faster than branching."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from stagelift.backends.torch import markers, private
+from stagelift.backends.torch.editor import (
+    Editor,
+    aten,
+    is_float,
+    is_tensor,
+    name_of,
+    tags,
+    value,
+    written,
+)
+from stagelift.backends.torch.regions import Region
+
+_MAX_OPERATIONS, _MAX_ELEMENTS = 24, 8192
+_LINEAR = frozenset("add sub rsub neg full clone detach _to_copy to where sum mean".split())  # noqa: SIM905
+_DIVISIONS = frozenset({"floor_divide", "remainder", "fmod", "div"})
+_HARMLESS = _LINEAR | _DIVISIONS | {"zeros_like", "ones_like", "scalar_tensor", "__and__", "__or__"}
+_HARMLESS |= {"max", "min", "any", "all", "dot", "reshape", "_assert_tensor_metadata"}
+
+
+def _is_harmless(node: fx.Node) -> bool:
+    """Whether an operation can neither fail nor be noticed, whatever its operands hold."""
+    name = name_of(node)
+    if written(node) or torch.Tag.nondeterministic_seeded in tags(node):
+        return False
+    if name in _DIVISIONS and not is_float(node):
+        return type(node.args[1]) is int and node.args[1] > 0
+    return torch.Tag.pointwise in tags(node) or name in _HARMLESS
+
+
+def _elements(node: fx.Node) -> float:
+    count = math.prod(value(node).shape) if is_tensor(node) else 0
+    return count if type(count) is int else math.inf
+
+
+def pays(region: Region) -> bool:
+    nodes = region.nodes()
+    if region.is_loop or len(nodes) > _MAX_OPERATIONS or not all(map(_is_harmless, nodes)):
+        return False
+    for join in markers.following(region.end):
+        if len({str(value(node).shape) for node in (join, *join.args[1:])}) > 1:
+            return False
+    work = (max(map(_elements, (node, *node.all_input_nodes))) for node in nodes)
+    return sum(work) <= _MAX_ELEMENTS
+
+
+def select(editor: Editor, region: Region) -> None:
+    test: Any = region.first.args[0]
+    if editor.home(test) in editor.written_homes:
+        test = editor.at(region.first).copy(test)
+    for arm, taken_if in zip(region.arms, (True, False), strict=True):
+        # The arm that is not taken may have an infinite derivative, and zero times that is NaN.
+        steep = [n for n in arm.nodes() if n in editor.may_need_grad and name_of(n) not in _LINEAR]
+        reads = {read for node in arm.nodes() for read in node.all_input_nodes} if steep else ()
+        for node in region.captured():
+            if node in reads and node in editor.may_need_grad:
+                sides = node, editor.at(region.first).call(aten.detach.default, node)
+                masked = editor.where(test, *(sides if taken_if else sides[::-1]))
+                region.substitute(node, masked, [arm])
+    joins = markers.following(region.end)
+    for join in joins:
+        if value(join).dtype == torch.bool:
+            chosen = editor.at(region.end).where(test, *join.args[1:])  # type: ignore[arg-type]
+            editor.rehome(join, chosen)
+        else:
+            private.retarget(join, aten.where.self, (test, *join.args[1:]))
+    editor.erase([region.first, region.arms[0].last, region.end])
