@@ -78,4 +78,4 @@ def test_numpy_functions(agrees):
     def _(xp, x):
         if np.linalg.norm(x) > 3:
             x = np.clip(x, 0, 3.5)
-        return np.sum(np.abs(x)), np.where(x > 0, x, 0.0), np.maximum(x, 1.0)
+        return np.sum(np.abs(np.asarray(x))), np.where(x > 0, x, 0.0), np.maximum(x, 1.0)

@@ -114,7 +114,9 @@ def owner_of_native(function: Any) -> Owner:
 
 @functools.lru_cache(maxsize=1024)
 def _defining_module(kind: type, method: str) -> str:
-    return next((base for base in kind.__mro__ if method in vars(base)), type).__module__
+    """An override in Python is passed over: the native method was reached through `super()`."""
+    owners = (base for base in kind.__mro__ if method in vars(base))
+    return next((b for b in owners if type(vars(b)[method]) is not FunctionType), type).__module__
 
 
 def python_twin(function: Any) -> FunctionType | None:
