@@ -123,6 +123,8 @@ def test_torch_modules():
             while x.norm() > 1:
                 x = x / 2
 
+    listings = stagelift.explain(Net().body, torch.ones(2)).listings
+    assert [site.verdict for site in listings[-1].sites if site.kind == "ifexp"] == ["staged"]
     sites = stagelift.explain(Net(), torch.ones(2)).sites
     verdicts = {site.kind: site.verdict for site in sites}
     assert [verdicts[k] for k in ("for", "if", "while", "ifexp")] == ["python"] * 2 + ["staged"] * 2

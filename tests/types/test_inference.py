@@ -152,6 +152,15 @@ PROGRAMS = {
             state.log.append("s")
             return state  # state.x :: Tensor # state.steps :: int # state.log :: list[str] # b :: int
     """,
+    "the standard library": """
+        import contextlib, functools, operator
+        @contextlib.contextmanager
+        def doubled(value):
+            yield value * 2
+        def f(x):
+            with doubled(x) as y:
+                pass  # y :: Tensor # functools.reduce(operator.mul, [1, 2]) :: int
+    """,
     "unreadable code": """
         def f(x):
             mine, untouched = [1], [1]

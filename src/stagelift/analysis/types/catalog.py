@@ -19,7 +19,7 @@ TENSOR_CLASSES = _names("Array ArrayImpl ndarray Tracer Tensor Parameter Variabl
 # Functions in these modules give tensors, unless a table below says otherwise.
 ARRAY_MODULES = _names("""
     numpy lax nn random scipy linalg fft special math functional ops signal image strings _C
-    stats activations bitwise ufuncs lax_numpy reductions
+    linen stats activations bitwise ufuncs lax_numpy reductions
 """)
 PYTHON_MODULES = _names("config dtypes cuda backends distributed compiler version sharding typing")
 

@@ -197,7 +197,7 @@ def _is_instance(atom: Atom, kind: Atom) -> bool | None:
             return atom.traced or None
         general = kind.name.rpartition(".")[2] in ("Array", "Tensor", "ndarray")
         return (atom.framework == framework) if atom.framework and general else None
-    if kind.name.startswith("numpy.") and getattr(atom, "framework", ""):
+    if kind.name.startswith("numpy.") and isinstance(atom, Tensor) and atom.framework:
         return False
     if short not in _SCALARS and short not in CONTAINERS:
         return None

@@ -194,6 +194,8 @@ class _Flow(Evaluator):
         for atom in manager.atoms:
             result = attributes.special(self, atom, "__enter__")
             attributes.special(self, atom, "__exit__", ANYTHING, ANYTHING, ANYTHING)
+            if generators := boxes(of(atom), "iterator"):  # made by `contextmanager`
+                result = generators[0].get(self.frame)
             entered |= result or (of(atom) if boxes(of(atom), "opaque") else ANYTHING)
         if item.optional_vars:
             self.store(item.optional_vars, entered)
@@ -207,7 +209,7 @@ class _Flow(Evaluator):
 
     def _may_swallow(self, item: ast.withitem) -> bool:
         called = self.frame.type(getattr(item.context_expr, "func", item))
-        managers = boxes(self.frame.type(item.context_expr), "object")
+        managers = boxes(self.frame.type(item.context_expr), "object", "iterator")
         return bool(managers) or Library("contextlib.suppress") in called.atoms
 
     def _on_handler(self, node: ast.ExceptHandler) -> None:

@@ -16,7 +16,7 @@ from stagelift.analysis.types import calls, classes, flow
 from stagelift.analysis.types.context import Arguments
 from stagelift.analysis.types.expressions import Evaluator
 from stagelift.analysis.types.heap import Box, Cell, boxes
-from stagelift.analysis.types.lattice import ANYTHING, NEVER, Tensor, Type, of, union
+from stagelift.analysis.types.lattice import ANYTHING, NEVER, Method, Tensor, Type, of, union
 from stagelift.analysis.types.live import Lifter, unwrap
 from stagelift.analysis.types.names import imported
 from stagelift.analysis.types.program import (
@@ -236,7 +236,9 @@ def infer(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
     given.keywords = {
         name: lifter.lift(value, is_argument=True) for name, value in keywords.items()
     }
-    if boxes(callee, "transform") and getattr(root.code.node, "decorator_list", None):
+    if layers := boxes(callee, "list"):  # a `Sequential`, whose own `forward` is the function
+        callee = of(Method(layers[0], root))
+    elif boxes(callee, "transform") and getattr(root.code.node, "decorator_list", None):
         # A compiled function does not tell which arguments are static, but its decorator does.
         decorated = Cell()
         analysis.run(root, lambda e: decorated.add(e.decorate(root.code.node, of(root))), "eager")
@@ -256,7 +258,9 @@ def _innermost(lifter: Lifter, value: Any) -> Function:
         elif isinstance(value, types.FunctionType):
             return atom if isinstance(atom, Function) else lifter.function(value)
         else:
-            is_layer = isinstance(atom, Box) and atom.cls and classes.framework_of(atom.cls)
+            is_layer = isinstance(atom, Box) and (
+                atom.cls is None or classes.framework_of(atom.cls)
+            )
             names = ("forward", "call", "__call__") if is_layer else ("__call__",)
             methods = (inspect.getattr_static(type(value), name, None) for name in names)
             method = next((m for m in methods if isinstance(m, types.FunctionType)), None)

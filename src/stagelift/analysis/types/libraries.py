@@ -38,7 +38,16 @@ from stagelift.analysis.types.lattice import (
 from stagelift.analysis.types.names import imported
 
 _SAME = frozenset(
-    {"wraps", "lru_cache", "cache", "dataclass", "abstractmethod", "final", "override"}
+    {
+        "wraps",
+        "lru_cache",
+        "cache",
+        "dataclass",
+        "abstractmethod",
+        "final",
+        "contextmanager",
+        "override",
+    }
 )
 
 
@@ -179,6 +188,10 @@ def _standard(context: Context, root: str, name: str, arguments: Arguments) -> T
             return _wrapper(context, "property", first)
         case ("copy", "copy" | "deepcopy"):
             return first
+        case ("operator", _):
+            for operator, method in operators.METHODS.items():
+                if method == name.strip("_"):
+                    return operators.binary(context, operator(), first, arguments.get(1) or NEVER)
         case ("typing", "cast"):
             return arguments.get(1)
         case ("dataclasses", "replace"):

@@ -248,7 +248,7 @@ class Lifter:
             else _class_name(type(wrapper))
         )
         framework = frameworks.framework_of(module)
-        if not framework:
+        if not framework or (_is(wrapper, types.FunctionType) and _root(module) != "jax"):
             return lifted
         box = Box("transform")
         box.transform = Transform("wrapper", framework, traces=True, static=None)

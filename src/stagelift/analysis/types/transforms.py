@@ -154,6 +154,8 @@ def apply(context: Context, name: str, arguments: Arguments) -> Type | None:
     if framework == "torch" and name.endswith(("export.export", "torch.export")) and function:
         wrap(context, Transform("export", framework, "traced", True, origin=context.node), function)
         return ANYTHING
+    if framework and last in ("leaves", "tree_leaves") and function:
+        return context.collection("list", _leaves(context, function))
     is_map = last in ("map", "tree_map", "map_structure") and "lax" not in name
     if not framework or not (is_map or last in _LOOPS or last == "map"):
         return None
