@@ -1,7 +1,8 @@
+import pytest
 import torch
 from torch import nn
 
-from examples.edit_fake_quantise import Refiner, fake_quantise, quantise_linear_layers
+from examples.edit_fake_quantise import Refiner, export, fake_quantise, quantise_linear_layers
 from examples.edit_fold_batch_norm import fold_batch_norm
 from examples.edit_tap_features import tap_residual_sums
 from tests.editing.support import small_distilbert, small_resnet
@@ -31,6 +32,16 @@ def test_fake_quantisation_reaches_into_the_loop():
         layer.register_forward_hook(lambda _, __, output: fake_quantise(output, 1 / 32))
     for x in inputs:
         assert torch.equal(quantised(x), model(x))
+
+
+def test_the_quantised_model_exports_with_its_loop():
+    pytest.importorskip("stagelift.backends.torch")
+    torch.manual_seed(0)
+    quantised = quantise_linear_layers(Refiner().eval()).build()
+    exported = export(quantised, torch.randn(3, 4)).run_decompositions().module()
+    for size in (0.01, 1, 30):
+        x = torch.randn(3, 4) * size
+        torch.testing.assert_close(exported(x), quantised(x))
 
 
 def test_taps_see_what_goes_into_each_layer_norm():

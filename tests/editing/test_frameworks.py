@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import stagelift
 from stagelift import edit
@@ -92,6 +93,7 @@ def test_equinox_with_an_edit_in_a_sublayer():
     assert tree.build()(X) == -2
 
 
+@pytest.mark.slow
 def test_keras(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
     import keras

@@ -37,6 +37,13 @@ def test_nodes_come_in_evaluation_order_with_kinds_and_parents():
     assert (tree["total"].previous, tree["total"].next) == (tree["n"], tree["range"])
 
 
+def test_each_expression_is_one_node():
+    tree = tree_of("def f(x):\n    return not abs(x)[-len(x)] or 0 < int(x) < 2\n")
+    assert names(tree.nodes()) == [
+        *("x", "abs", "len", "neg", "getitem", "not", "int", "lt", "or", "return")
+    ]
+
+
 def test_edges_cross_joins_and_back_edges():
     tree = tree_of(LOOP)
     assert names(tree["round"].providers) == ["x", "abs"]

@@ -58,6 +58,7 @@ class Writer:
             lambda: f"g({e()})",
             lambda: f"g({e()}, y={e()})",
             lambda: f"({e()} + {e()})",
+            lambda: f"abs(-[{e()}, {e()}][not {v}])",
             lambda: f"g(\n  {e()},  # é, ü\n  {e()},\n)",
             lambda: f"({e()} if {v} % 2 else {e()})",
         ]
@@ -210,6 +211,7 @@ def results_or_none(function):
     except (
         TypeError,
         AttributeError,
+        IndexError,
         ZeroDivisionError,
     ):  # An edit made a number of a list, or the like.
         return None
@@ -236,6 +238,7 @@ def test_edges_and_source_stay_right_after_each_edit(seed):
         assert comparable(tree) == comparable(edit(built)), tree.source()
         nodes = list(tree.nodes())
         assert len({node.name for node in nodes}) == len(nodes)
+        assert len({node._syntax for node in nodes}) == len(nodes)
         assert [node.next for node in nodes] == [*nodes[1:], None]
         assert [node.previous for node in nodes] == [None, *nodes[:-1]]
         forward = {(node, user) for node in nodes for user in node.users}

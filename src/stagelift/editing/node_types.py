@@ -17,6 +17,7 @@ def infer_types(
 ) -> dict[Node, Type]:
     """`twin` is `built` opened anew. Its nodes have the positions that inference reports."""
     inference = infer(built, *arguments, **keywords)
+    syntax: Any
     found: dict[tuple[object, ...], list[Type]] = defaultdict(list)
     for frame in inference.frames:
         if frame.code is inference.root.code:
@@ -24,7 +25,7 @@ def infer_types(
                 found[_position(syntax)].append(type_)
     types = defaultdict[Node, Type](lambda: ANYTHING)
     for node, same in zip(_written(tree), _written(twin), strict=True):
-        syntax: Any = same._syntax
+        syntax = same._syntax
         fields = ("target", "value", "test") if isinstance(syntax, ast.stmt) else ()
         syntax = next((getattr(syntax, name) for name in fields if hasattr(syntax, name)), syntax)
         if known := found.get(_position(syntax)):

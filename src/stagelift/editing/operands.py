@@ -1,6 +1,7 @@
 """The order in which Python evaluates the parts of an expression."""
 
 import ast
+import sys
 from typing import Any
 
 
@@ -12,9 +13,11 @@ def operands_of(syntax: Any) -> list[Any]:
     return [child for child in children if isinstance(child, ast.expr)]
 
 
-def always_evaluated(syntax: Any) -> int | None:
-    """How many of an expression's operands run whatever their values are; None for all."""
-    return {ast.BoolOp: 1, ast.IfExp: 1, ast.Compare: 2, ast.Assert: 1}.get(type(syntax))
+def always_evaluated(syntax: Any) -> int:
+    """At most how many of an expression's operands run whatever their values are."""
+    return {ast.BoolOp: 1, ast.IfExp: 1, ast.Compare: 2, ast.Assert: 1}.get(
+        type(syntax), sys.maxsize
+    )
 
 
 def dotted_name(syntax: Any) -> str | None:

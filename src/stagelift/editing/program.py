@@ -313,7 +313,9 @@ class Program:
 
     def _verify(self, edit: _Edit) -> None:
         for name, before in edit.watched.items():
-            edit.compile_all |= name in self.declared or name in self.deferred
+            # An inner function's `nonlocal` needs the name to stay bound here.
+            orphaned = name in self.deferred and before is not None and not self.is_local(name)
+            edit.compile_all |= orphaned or name in self.declared
             if name not in self.root.reads or "." in name:
                 continue
             if self.is_local(name):

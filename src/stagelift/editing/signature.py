@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from stagelift.analysis.scopes import parameters
@@ -11,6 +12,7 @@ from stagelift.editing.objects import UNKNOWN
 from stagelift.editing.program import Program
 from stagelift.editing.references import refer
 from stagelift.editing.shapes import NORMAL
+from stagelift.editing.structure import Block, Line
 from stagelift.editing.text import Text, bracketed
 from stagelift.editing.values import prepare, text_for
 from stagelift.errors import EditError
@@ -80,6 +82,14 @@ def erase_input(program: Program, node: Node) -> None:
     program.retext(header, header.text().splice(start, end, ""))
 
 
+def _returns(block: Block) -> Iterator[Line]:
+    for line in block.jumps.get("return", ()):
+        if not line.clauses:
+            yield line
+        for clause in line.clauses:
+            yield from _returns(clause.body) if clause.body else ()
+
+
 def add_output(program: Program, value: object) -> None:
     _check_no_callers(program, "another output")
     prepare(program, value)
@@ -87,7 +97,7 @@ def add_output(program: Program, value: object) -> None:
     if NORMAL in root.exits():
         last = root.lines[-1].node.line if root.lines else program.location.line
         program.insert(root, len(root.lines), Text(f"{root.indent}return None\n"), last)
-    returns = [line for line in program.lines() if isinstance(line.syntax, ast.Return)]
+    returns = list(_returns(root))
     text = text_for(program, value, list(returns))
     tuples = all(getattr(line.syntax.value, "elts", None) for line in returns) and all(
         isinstance(line.syntax.value, ast.Tuple) for line in returns
