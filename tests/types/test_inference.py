@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import ast
 import functools
 import re
 import textwrap
@@ -295,6 +296,18 @@ def test_a_long_chain_of_calls():
     source = "".join(f"def f{i}(x):\n    return f{i + 1}(x)\n" for i in range(200))
     module = load(source + "def f200(x):\n    return x > 0\n")
     assert str(infer(module.f0, X).type_of("f1(x)", 2)) == "Tensor"
+
+
+def test_types_by_node_from_another_parse():
+    source = "def f(x):\n    return len(x), x\n"
+    inference, result = infer(load(source).f, X), ast.parse(source).body[0].body[0].value
+    assert [inference.type_at(node).verdict for node in result.elts] == ["python", "staged"]
+
+
+def test_code_that_nests_too_deeply_is_refused(tmp_path):
+    (tmp_path / "m.py").write_text("def f(x):\n    return x" + ".T" * 900)
+    with pytest.raises(SourceError, match="nests too deeply"):
+        infer_source(read_file(tmp_path / "m.py"), "f")
 
 
 def test_wrong_questions():

@@ -7,7 +7,7 @@ import inspect
 import io
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,14 +69,16 @@ class Inference:
 
     def type_at(self, node: ast.AST) -> Type:
         """The type of an expression of the function's file, from any parse of that file."""
-        filename, place = self.root.code.unit.filename, _place(node)
-        return union(
-            type_
-            for frame in self.frames
-            if frame.code.unit.filename == filename
-            for other, type_ in frame.types.items()
-            if _place(other) == place
-        )
+        return self._by_place.get(_place(node), NEVER)
+
+    @functools.cached_property
+    def _by_place(self) -> dict[tuple[object, ...], Type]:
+        table: dict[tuple[object, ...], Type] = {}
+        for frame in self.frames:
+            if frame.code.unit.filename == self.root.code.unit.filename:
+                for node, type_ in frame.types.items():
+                    table[_place(node)] = table.get(_place(node), NEVER) | type_
+        return table
 
     def scopes(self) -> dict[tuple[str, str], dict[str, Type]]:
         """All that each name can hold, by file name and dotted name of its scope."""
@@ -221,6 +223,15 @@ class Analysis:
         raise SourceError(f"the example arguments do not fit {function.code.name}({parameters})")
 
 
+@contextlib.contextmanager
+def _refusing_deep_code() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise SourceError("the code nests too deeply to be analysed") from None
+
+
+@_refusing_deep_code()
 def infer(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Inference:
     """Infer the types in a function, method, partial or callable object, without running it.
 
@@ -270,6 +281,7 @@ def _innermost(lifter: Lifter, value: Any) -> Function:
     raise SourceError(f"a {type(value).__name__} has no Python source to analyse")
 
 
+@_refusing_deep_code()
 def infer_source(file: SourceFile, name: str, types: Mapping[str, ast.expr] = {}) -> Inference:
     """Infer the types in the function of a file with this dotted name, without importing it.
 

@@ -98,7 +98,10 @@ def _growth(facts: Facts, loop: ast.While | ast.For | ast.AsyncFor) -> Iterator[
                     yield node, "SL203", f"`{name}` grows on every trip of a staged loop"
             case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append")):
                 grown = boxes(facts.frame.changes.get(node, NEVER), "list")
-                if not is_bounded and any(b.birth and region not in b.birth[1] for b in grown):
+                grows_freely = any(facts.is_traced(item, "tensorflow") for item in node.args)
+                if not (is_bounded or grows_freely) and any(
+                    b.birth and region not in b.birth[1] for b in grown
+                ):
                     yield node, "SL209", f"`{name}` grows in a staged loop that has no bound"
 
 
