@@ -26,6 +26,7 @@ CACHED, UNCACHED = "from stagelift import checkpoint as CACHE", "CACHE = lambda 
 def write(case, side, decorator):
     """Put one side of the edit in the working folder, and return its call."""
     text = re.sub(r"<<(.*?)\|(.*?)>>", lambda edit: edit[side], case)
+    text = text.replace("NEWLINE", "\n")
     call = re.search(r"^call: (.*)", text, re.M)
     text = re.sub(r"^(call|refused): .*\n", "", text, flags=re.M)
     main, *others = re.split(r"^-- (.*)\n", text, flags=re.M)
@@ -56,7 +57,7 @@ def in_this_process(call, seed):
 
 def in_a_new_process(call, seed):
     environment = os.environ | {"PYTHONHASHSEED": str(seed)}
-    command = [sys.executable, edit_runner.__file__, call]
+    command = [sys.executable, "-Wignore", edit_runner.__file__, call]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if "FingerprintError" in done.stderr:
         raise FingerprintError(done.stderr)

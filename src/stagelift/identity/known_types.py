@@ -130,6 +130,11 @@ def _polars_series(series: Any) -> object:
     return series.name, str(dtype), series.to_list(), timed and series.to_physical().to_list()
 
 
+def _jit_options(info: Any) -> object:
+    """All but the function's place in its file and its signature."""
+    return tuple(value for name, value in info._asdict().items() if not name.startswith("fun_"))
+
+
 def _keras_layer(layer: Any) -> object:
     wiring = layer.get_config() if hasattr(layer, "_operations") else None
     kept = {k: v for k, v in vars(layer).items() if not _KERAS_BOOKKEEPING.fullmatch(k)}
@@ -219,6 +224,8 @@ _RECIPES = {
     "numpy.ndarray": Recipe(lambda array: (_elements(array), getattr(array, "__dict__", None))),
     "numpy.vectorize": _attributes("pyfunc", "otypes", "excluded", "signature"),
     "jaxlib.ArrayImpl": Recipe(lambda array: (_elements(array), array.weak_type), frozen=True),
+    "jaxlib.PjitFunction": _attributes("_fun", "_jit_info"),
+    "jax.PjitInfo": Recipe(_jit_options, frozen=True),
     "jaxlib.Device": _BY_REPR,
     "jax.PRNGKeyArray": Recipe(lambda key: (str(key.dtype), key._base_array), frozen=True),
     "jax.Tracer": _refuse("it is being traced, so it has no value yet"),

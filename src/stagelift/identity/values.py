@@ -31,7 +31,7 @@ _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset)
 CODE = (FunctionType, type, ModuleType, BuiltinFunctionType)
 # Their `__getstate__` only copies the attributes, which can be watched where they are.
 _PLAIN_STATE = ("builtins", "dataclasses", "torch.nn.modules.module")
-_UNCHANGING = ("datetime", "fractions", "uuid", "zoneinfo", "operator", "jaxlib._jax")
+_UNCHANGING = ("datetime", "fractions", "uuid", "zoneinfo", "operator", "jaxlib._jax.pytree")
 _LAYOUT = ("__dict__", "__weakref__", "offset__")
 _SKETCH_STEPS = 64
 
@@ -191,7 +191,13 @@ class ValueWalker(ABC):
         if not cls.__dictoffset__:
             return (*slots,)
         attributes = self.guards.mapping(self.guards.attribute(value, "__dict__"))
-        return tuple(attributes), tuple(attributes.values()), *slots
+        # What `functools.wraps` copied counts as the wrapped function's own.
+        if (wrapped := attributes.get("__wrapped__")) is not None:
+            for name in functools.WRAPPER_ASSIGNMENTS:
+                if name in attributes and attributes[name] == getattr(wrapped, name, None):
+                    del attributes[name]
+        # As bytes, the names are not taken for strings that might name a file or a detail.
+        return ascii(list(attributes)).encode(), tuple(attributes.values()), *slots
 
     def _slot(self, value: object, slot: MemberDescriptorType) -> tuple[object, ...]:
         self.guards.attribute(value, slot.__name__)
