@@ -63,3 +63,19 @@ def prefers_select(arms: Sequence[Any], results: Sequence[Spec]) -> bool:
     """A real branch ends fusion, and so costs a fixed amount plus a pass over its results."""
     elements = sum(math.prod(n if isinstance(n, int) else 1024 for n in s.shape) for s in results)
     return max(map(_cost, arms)) <= _BRANCH + _PASS_OVER_MEMORY * elements
+
+
+def has_loop(equation: Any) -> bool:
+    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in jaxpr.eqns)
+    return equation.primitive.name.endswith(("while", "scan")) or any(map(has_loop, inner))
+
+
+def is_scalar_step(equation: Any) -> bool:
+    return equation.primitive.name in _FUSED and max(map(_size, equation.invars), default=1) == 1
+
+
+def is_cheap_to_repeat(once_more: Sequence[Any], every_trip: Sequence[Any]) -> bool:
+    """Whether a loop gains by dropping its selects at the price of running these again."""
+    simple = _FUSED | _SLOW_FUSED | _UNFUSED | _CALLS
+    light = all(equation.primitive.name in _FUSED for equation in every_trip)
+    return light and all(equation.primitive.name in simple for equation in once_more)

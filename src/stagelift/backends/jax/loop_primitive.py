@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_rewrite import vary, varying, widen
+from stagelift.backends.jax.rotation import rotated
 
 Step = Callable[[list[Array]], Sequence[Any]]
 
@@ -119,6 +120,8 @@ def _as_while(body: Any) -> dict[str, Any]:
 def _lower(ctx: Any, *operands: Any, body: Any, bound: int | None, once: bool) -> Any:
     if once:
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *operands)
+    if faster := rotated(body.jaxpr):
+        return mlir.lower_fun(faster)(ctx, *operands)
     return private.lower_while(ctx, *operands, **_as_while(body))
 
 
