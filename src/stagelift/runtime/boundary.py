@@ -20,7 +20,16 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.backend import Backend
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, Journal, Slot
-from stagelift.runtime.session import NoValue, Region, Session, Staged, current, local, refuse
+from stagelift.runtime.session import (
+    NO_CALLEES,
+    NoValue,
+    Region,
+    Session,
+    Staged,
+    current,
+    local,
+    refuse,
+)
 
 _SEARCH = 2000  # how many objects are searched for tensors before taking some to be there
 
@@ -78,6 +87,9 @@ def run(
         raise fault from fault.__cause__
     finally:
         session.catchers, session.native_catcher, local.session = catchers, native, outer
+        local.callees = NO_CALLEES
+        if outer is not None:
+            outer.show_callees()
         if not nested:
             plain.restore(session)
 

@@ -68,8 +68,8 @@ class Session:
         self.rolling = 0  # inside a loop that is rolled only for speed
         self.unrolled: set[Hashable] = set()  # loops that could not be staged
         self.recursive = True
-        self.interpret_all = False
-        self.callees: dict[int, Any] = {}
+        self._interpret_all = False
+        self.callees: dict[int, Any] = {}  # native forms, by the id of the original
         self.sightings: Counter[Hashable] = Counter()
         self.handover: Any = None  # on its way out of a native frame's statements
         self.managers: list[Any] = []  # that native frames have entered
@@ -77,6 +77,21 @@ class Session:
         # Questions about frames that run natively, and so keep no state here.
         self.native_catcher: Callable[[BaseException], bool] = lambda error: False
         self.in_loop: Callable[[], bool] = lambda: False
+
+    @property
+    def interpret_all(self) -> bool:
+        """Whether there are values about that native code would not handle."""
+        return self._interpret_all
+
+    @interpret_all.setter
+    def interpret_all(self, value: bool) -> None:
+        self._interpret_all = value
+        self.show_callees()
+
+    def show_callees(self) -> None:
+        """Call after anything changes that decides whether callees may run natively."""
+        native = self.journal is None and not self.catchers and not self._interpret_all
+        local.callees = self.callees if native else NO_CALLEES
 
     @contextmanager
     def enter(self, region: Region) -> Iterator[Region]:
@@ -93,11 +108,13 @@ class Session:
             # Tracing a region takes many frames that eager Python would not.
             wanted = 1000 + _FRAMES_PER_REGION * (len(self.regions) - 3)
             sys.setrecursionlimit(max(sys.getrecursionlimit(), wanted))
+        self.show_callees()
         try:
             yield region
         finally:
             self.regions.pop()
             self.journal = outer
+            self.show_callees()
 
     def new_journal(self) -> Journal:
         return Journal(self.journal, self.backend.is_tensor)
@@ -105,10 +122,12 @@ class Session:
     @contextmanager
     def catching(self, catches: Callable[[BaseException], bool]) -> Iterator[None]:
         self.catchers.append(catches)
+        self.show_callees()
         try:
             yield
         finally:
             self.catchers.pop()
+            self.show_callees()
 
     def scalar_spec(self, kind: type) -> Spec:
         return Spec((), self.backend.default_dtypes[kind], kind is not bool)
@@ -147,8 +166,13 @@ class Session:
         return result
 
 
+NO_CALLEES: dict[int, Any] = {}
+
+
 class _Local(threading.local):
-    session: Session | None = None
+    def __init__(self) -> None:
+        self.session: Session | None = None
+        self.callees = NO_CALLEES  # read on every call, and so one step away
 
 
 local = _Local()

@@ -109,10 +109,12 @@ def _alone(function: Any, /, *arguments: Any, **options: Any) -> Any:
     session = current()
     outer = session.recursive, session.callees
     session.recursive, session.callees = False, {}
+    session.show_callees()
     try:
         return function(*arguments, **options)
     finally:
         session.recursive, session.callees = outer
+        session.show_callees()
 
 
 def inner_callee(wrapper: Any) -> Any:

@@ -78,29 +78,31 @@ def is_framework(function: FunctionType) -> bool:
 
 def callee(function: Any, unused: bool = False) -> Any:
     """What to call in place of `function`. The user's frame makes the call."""
+    if (known := local.callees.get(id(function))) is not None:
+        return known
     session, kind = local.session, type(function)
     if session is None:
         return function
-    if session.journal is None and not session.interpret_all and not session.catchers:
-        if kind is FunctionType:
-            known = session.callees.get(id(function))
-            if (
-                known
-                and known[0] is function.__code__
-                and known[1].__defaults__ is function.__defaults__
-            ):
-                return known[1]
-        elif kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
+    if local.callees is session.callees:
+        if kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
             if not session.sees_tensors or function.__name__ not in _MAY_TAKE_TRACED:
                 return function
     elif session.raised.get() is not None:
         return lambda *a, **k: failures.unless_raised(lambda: callee(function, unused)(*a, **k))
     if kind is BuiltinFunctionType or kind is type:
         if stand_in := overrides.OVERRIDES.get(function):
+            session.callees[id(function)] = stand_in
             return stand_in
         if not session.sees_tensors and getattr(function, "__module__", None) in _QUIET_MODULES:
             return function
     return _resolve(function, unused)
+
+
+def redefined(value: Any) -> Any:
+    """Call before the code or the defaults of a function may be replaced."""
+    if local.session is not None:
+        local.session.callees.pop(id(value), None)
+    return value
 
 
 def callee_for_effect(function: Any) -> Any:
@@ -187,13 +189,10 @@ def _converted_if_possible(function: FunctionType, keep: bool = False) -> Any:
         result = converted(function)
     except SourceError:
         return _as_is(function, Owner.EXCLUDED, False)
-    if keep and session.journal is None and not session.catchers and not session.interpret_all:
+    if keep and local.callees is session.callees:
         key, known = id(function), session.callees
-        known[key] = (
-            function.__code__,
-            result,
-            weakref.ref(function, lambda _: known.pop(key, None)),
-        )
+        known[key] = result
+        vars(result)["original"] = weakref.ref(function, lambda _: known.pop(key, None))
     return result
 
 

@@ -22,6 +22,7 @@ _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert
 _OPERATORS |= {ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos"}
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+_DEFINITION = frozenset({"__code__", "__defaults__", "__kwdefaults__"})
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
 
 
@@ -63,7 +64,7 @@ class Rewriter:
         self.names: list[str] = []  # every name met so far, in order
         self.moved: list[str] = []  # variables that a walrus now binds from inside a thunk
         self._thunks = 0
-        self._visitors = _visitors_of(type(self))
+        self._visitors = _visitors_of(type(self))  # type: ignore[arg-type]
 
     def visit(self, node: Any) -> Any:
         method = self._visitors.get(type(node))
@@ -216,6 +217,8 @@ class Rewriter:
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         value = self.visit(node.value)
+        if node.attr in _DEFINITION and type(node.ctx) is not ast.Load:
+            value = hook("redefined", node, value)
         if not self.full:
             return changed(node, value=value)
         if type(node.ctx) is not ast.Load:

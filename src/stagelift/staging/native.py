@@ -29,7 +29,7 @@ class NativeForm(Rewriter):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan, full=plan.suspends)
         self._context: Site | None = None  # the open zone, and what is held in it
-        self._held = 0
+        self._held = self._outer_held = 0  # the most variables used; those of outer zones
         self._exits = 0
 
     def function(self, interpreted: bool = False) -> Any:
@@ -48,8 +48,8 @@ class NativeForm(Rewriter):
             ]
             self.moved += plan.locals
         elif plan.suspends:
-            start = ast.Expr(self.resumed(anchor, ast.Constant(None, **place)), **place)
-            body = [start, *self.block(plan.body)] if plan.declared else self.block(plan.body)
+            watch = ast.Expr(self.resumed(anchor, ast.Constant(None, **place)), **place)
+            body = [watch, *self.block(plan.body)] if plan.declared else self.block(plan.body)
         else:
             self._context = Site(plan, None)
             body = self.block(plan.body)
@@ -94,7 +94,10 @@ class NativeForm(Rewriter):
 
     def _outside_zone(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         context, self._context = self._context, None
+        held = len(context.held) if context else 0
+        self._outer_held += held
         result, self._context = self.block(statements), context
+        self._outer_held -= held
         return result
 
     def statement(self, node: Any) -> list[ast.stmt]:
@@ -142,8 +145,8 @@ class NativeForm(Rewriter):
         """Keep `value` where the interpreter can find it, until the caller restores `_context`."""
         if self._context is None:
             return value
-        name = _held(self._held)
-        self._held += 1
+        name = _held(self._outer_held + len(self._context.held))
+        self._held = max(self._held, self._outer_held + len(self._context.held) + 1)
         self.names.append(name)
         self._context = dataclasses.replace(self._context, held=(*self._context.held, name))
         return ast.NamedExpr(ast.Name(name, STORE, **at(node)), value, **at(node))
