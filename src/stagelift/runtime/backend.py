@@ -209,6 +209,10 @@ class Backend(ABC):
         """What `convert` gives for one of the framework's modules; None for anything else."""
         return None
 
+    def transforms(self, function: Any) -> bool:
+        """Whether the framework's `function` only calls its first argument, as `vmap` does."""
+        return False
+
     def adapt(self, callee: Any, convert: Callable[[Any], Any]) -> Any:
         """A stand-in for one of the framework's callables that converts the user code inside."""
         return callee

@@ -33,10 +33,10 @@ def convert(function: Any = None, *, recursive: bool = True) -> Any:
     if getattr(function, "__code__", None) is WRAPPER_CODE:
         return function
     module = adapt_module(function, functools.partial(convert, recursive=recursive))
-    return _wrap(function, recursive) if module is None else module
+    return wrap(function, recursive) if module is None else module
 
 
-def _wrap(function: Any, recursive: bool) -> Callable[..., Any]:
+def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
     @functools.wraps(function, updated=("__dict__",) if type(function) is FunctionType else ())
     def converted(*arguments: Any, **options: Any) -> Any:
         backend = tracing_backend()
@@ -47,7 +47,7 @@ def _wrap(function: Any, recursive: bool) -> Callable[..., Any]:
     return converted
 
 
-WRAPPER_CODE = _wrap(print, True).__code__
+WRAPPER_CODE = wrap(print, True).__code__
 
 
 def enter(

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import logging
+import operator
 import warnings
 import weakref
 from collections.abc import Callable
@@ -264,6 +265,8 @@ def _call_as_is(
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
     if owner is Owner.FRAMEWORK:
+        if arguments and _is_callable_object(arguments[0]) and session.backend.transforms(function):
+            arguments = api.wrap(arguments[0], True), *arguments[1:]
         arguments, options = _mapped((arguments, options), _for_framework)
         return session.backend.call(adapted(function), arguments, options)
     if owner is Owner.NUMPY and host.holds_staged(given, _NEARBY):
@@ -308,7 +311,14 @@ def _for_framework(value: Any) -> Any:
         value.used_whole()
     if kind is overrides.Visitor:
         return list(value)
-    return api.convert(value) if _is_users_function(value) else value
+    if _is_users_function(value):
+        return api.convert(value)
+    return adapted(value) if callable(value) and not isinstance(value, type) else value
+
+
+def _is_callable_object(value: Any) -> bool:
+    call = protocols.class_attribute(type(value), "__call__")
+    return type(call) is FunctionType and (_is_users_function(call) or "__wrapped__" in vars(call))
 
 
 def _is_users_function(value: Any) -> bool:
@@ -332,12 +342,17 @@ def rewrapped(wrapper: FunctionType) -> FunctionType:
     wrapped = vars(wrapper).get("__wrapped__")
     if wrapped is None or not wrapper.__closure__ or wrapper.__code__ is api.WRAPPER_CODE:
         return wrapper
-    inner = api.convert(wrapped) if _is_users_function(wrapped) else adapted(wrapped)
-    if inner is wrapped:
+    held = [CellSlot(cell, None, "").get() for cell in wrapper.__closure__]
+    root = inspect.unwrap(wrapped)
+    leads_there = [
+        callable(value) and value is not wrapper and inspect.unwrap(value) is root for value in held
+    ]
+    inner = [_for_framework(v) if leads else v for v, leads in zip(held, leads_there, strict=True)]
+    if all(map(operator.is_, held, inner)):
         return wrapper
     cells = [
-        CellType(inner) if CellSlot(cell, None, "").get() is wrapped else cell
-        for cell in wrapper.__closure__
+        cell if new is old else CellType(new)
+        for cell, old, new in zip(wrapper.__closure__, held, inner, strict=True)
     ]
     return functools.update_wrapper(with_code(wrapper, wrapper.__code__, tuple(cells)), wrapper)  # type: ignore[return-value]
 

@@ -89,6 +89,8 @@ def _is_excluded(module: str) -> bool:
 def owner_of_native(function: Any) -> Owner:
     """For a builtin, a native method or object, or a class."""
     receiver = getattr(function, "__self__", None)
+    if package_of(type(function).__module__) in current().backend.packages:
+        return Owner.FRAMEWORK
     if isinstance(function, type):
         module = function.__module__
     elif receiver is not None and not isinstance(receiver, ModuleType):

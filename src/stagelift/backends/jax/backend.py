@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 
-from stagelift.backends.jax import costs, host, private
+from stagelift.backends.jax import costs, host, modules, private, wrappers
 from stagelift.backends.jax.loop import while_loop
 from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
 
@@ -128,7 +129,13 @@ class JaxBackend(Backend):
         avals = [
             jax.core.ShapedArray(s.shape, d, s.weak) for s, d in zip(inputs, dtypes, strict=True)
         ]
-        return JaxGraph(*private.trace(lambda *tensors: function(list(tensors)), avals))
+        outer = get_opaque_trace_state()
+
+        def run(*tensors: Tensor) -> Tensors:
+            with modules.transparent_to_nnx(outer):
+                return function(list(tensors))
+
+        return JaxGraph(*private.trace(run, avals))
 
     def cond(
         self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
@@ -150,7 +157,8 @@ class JaxBackend(Backend):
 
     def speculate(self, arm: Any, test: Tensor, taken_if: bool) -> Tensors:
         def masked(value: Any) -> Any:
-            if not self.is_traced(value) or not jnp.issubdtype(value.dtype, jnp.inexact):
+            is_tracer = isinstance(value, jax.core.Tracer)
+            if not is_tracer or not jnp.issubdtype(value.dtype, jnp.inexact):
                 return value
             sides = value, lax.stop_gradient(value)
             return lax.select(test, *(sides if taken_if else sides[::-1]))
@@ -193,6 +201,33 @@ class JaxBackend(Backend):
         shown = np.asarray(array).view(_ShownArray)
         shown.suffix = ", weak_type=True" if spec.weak else ""
         return shown
+
+    def converts(self, function: Any) -> bool:
+        return function.__qualname__ in modules.CONTAINERS
+
+    def callee(self, function: Any, resolve: Callable[[Any], Any]) -> Any:
+        return (method := modules.plain_method(function)) and resolve(method)
+
+    def adapt(self, callee: Any, convert: Callable[[Any], Any]) -> Any:
+        modules.watch_linen_state()
+        callee = modules.with_converted_method(callee, convert)
+        owner = getattr(callee, "__self__", None)
+        if getattr(callee, "__name__", "") == "__call__" and owner is not None:
+            return callee if (new := wrappers.adapted(owner, convert)) is owner else new
+        return wrappers.adapted(callee, convert)
+
+    def transforms(self, function: Any) -> bool:
+        name = getattr(function, "__name__", "")
+        return name in wrappers.TRANSFORMATIONS
+
+    def adapt_module(self, module: Any, convert: Callable[[Any], Any]) -> Any:
+        return modules.converted_module(module, convert) if modules.is_module(module) else None
+
+    def state_of(self, value: object) -> Sequence[Any]:
+        return modules.state_of(value)
+
+    def manages(self, value: object) -> bool:
+        return modules.is_managed(value)
 
     def split(self, value: object) -> Parts | None:
         package = str(type(value).__module__).partition(".")[0]

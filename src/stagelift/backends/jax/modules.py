@@ -1,0 +1,141 @@
+"""Flax and Equinox: finds the user's code and state behind their modules. Imports neither."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from jax.extend.core import get_opaque_trace_state
+
+from stagelift.runtime import branching
+from stagelift.runtime.session import current
+
+Convert = Callable[[Any], Any]
+# These only pass values on to the user's layers.
+CONTAINERS = frozenset({"Sequential.__call__", "Lambda.__call__"})
+
+
+def _classes(*names: str) -> tuple[type, ...]:
+    """Those of the named classes whose modules have been imported."""
+    parts = (name.rpartition(".") for name in names)
+    found = (getattr(sys.modules.get(module), name, None) for module, _, name in parts)
+    return tuple(cls for cls in found if cls is not None)
+
+
+def _is(value: object, *names: str) -> bool:
+    return issubclass(type(value), _classes(*names))
+
+
+def is_module(value: object) -> bool:
+    return _is(value, "equinox.Module", "flax.nnx.Module", "flax.linen.Module")
+
+
+def plain_method(function: Any) -> MethodType | None:
+    """Equinox binds methods with a class of its own."""
+    if type(function).__name__ == "BoundMethod" and is_module(function):
+        return MethodType(function.__func__, function.__self__)
+    return None
+
+
+def converted_module(module: Any, convert: Any) -> Any:
+    """The same fields and variables, in a subclass whose methods are converted."""
+    if "__converted__" in vars(type(module)):
+        return module
+    return _as_instance_of(_subclass(type(module), convert.func, **convert.keywords), module)
+
+
+def _as_instance_of(cls: Any, module: Any) -> Any:
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module))
+    return copy
+
+
+@functools.cache
+def _subclass(base: Any, convert_with: Any, **options: Any) -> Any:
+    convert = functools.partial(convert_with, **options)
+    cls = type(base)(base.__name__, (base,), {"__module__": base.__module__, "__converted__": True})
+    for name in dir(base):
+        method = inspect.getattr_static(base, name)
+        own = type(method) is FunctionType and (name == "__call__" or not name.startswith("__"))
+        package = own and inspect.unwrap(method).__module__.partition(".")[0]
+        if own and (name == "__call__" or package not in ("flax", "equinox")):
+            setattr(cls, name, convert(method))
+    cls.__reduce_ex__ = lambda self, _: (convert, (_as_instance_of(base, self),))
+    return cls
+
+
+def with_converted_method(function: Any, convert: Convert) -> Any:
+    """Linen's `apply` and `init` call a method of the module that they find by themselves."""
+    module, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if name not in ("apply", "init", "init_with_output") or not _is(module, "flax.linen.Module"):
+        return function
+
+    def call(*arguments: Any, method: Any = None, **options: Any) -> Any:
+        method = getattr(type(module), method or "__call__") if not callable(method) else method
+        inner = convert(getattr(method, "__func__", method))
+        return function(*arguments, method=lambda *a, **k: inner(*a, **k), **options)
+
+    return call
+
+
+def state_of(value: Any) -> list[Any]:
+    if _is(value, "flax.nnx.Module", "flax.nnx.Rngs", "flax.nnx.RngStream", "flax.nnx.Optimizer"):
+        parts = (part for _, part in sys.modules["flax.nnx"].iter_graph(value))
+        return [part for part in parts if _is(part, "flax.nnx.Variable")]
+    return []
+
+
+def is_managed(value: object) -> bool:
+    """Calling a Linen module rebuilds its bookkeeping. Its state is in its scope."""
+    return _is(value, "flax.linen.Module")
+
+
+def watch_linen_state() -> None:
+    """Call before Linen may change a variable, draw a key or name a new layer."""
+    linen = sys.modules.get("flax.linen.module")
+    module = linen and linen._context.module_stack[-1]
+    if module and module.scope is not None and current().journal is not None:
+        pending = [module.scope.root._variables, module.scope.rng_counters]
+        pending.append(module._state.autoname_cursor)
+        for table in pending:
+            pending += [v for v in branching.touch(table).values() if type(v) is dict]
+
+
+class _Regions(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[tuple[Any, Any]] = []  # each open region's, and the one around it
+
+
+_regions = _Regions()
+
+
+@contextlib.contextmanager
+def transparent_to_nnx(outer: Any) -> Iterator[None]:
+    """NNX forbids writes from an inner trace, as they would leak. A region's are merged."""
+    if state := _classes("flax.nnx.tracers.TraceState"):
+        _allow_region_writes(*state)
+    _regions.traces.append((get_opaque_trace_state(), outer))
+    try:
+        yield
+    finally:
+        _regions.traces.pop()
+
+
+@functools.cache
+def _allow_region_writes(state: Any) -> None:
+    is_valid = state.is_valid
+
+    def is_valid_in_region(self: Any) -> bool:
+        trace = get_opaque_trace_state()
+        for inner, outer in reversed(_regions.traces):
+            if inner != trace:
+                break
+            if (trace := outer) == self.jax_trace:
+                return True
+        return bool(is_valid(self))
+
+    state.is_valid = is_valid_in_region
