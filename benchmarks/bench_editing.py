@@ -77,5 +77,5 @@ def run() -> Iterator[Row]:
         yield Row("Open, per statement, of 20,000", "of 5,000", longer / 20_000, ours / 5_000, 0.7)
         memory = peak_bytes(large) / 20_000, peak_bytes(model) / 5_000
         yield Row("Peak memory per statement, of 20,000", "of 5,000", *memory, 0.7, "bytes")
-        late, early = race(editor(large), editor(small))
+        late, early = race(editor(large), editor(small), rounds=60, seconds=0.003)
         yield Row("One edit in 20,000 statements", "in 500", late / 2, early / 2, 0.7)

@@ -1,10 +1,12 @@
+import gc
 import inspect
 import operator
+import weakref
 
 import pytest
 
 from stagelift import EditError, SourceError, edit
-from stagelift.editing import Code
+from stagelift.editing import Code, collector
 from tests.editing.support import load, names, text, tree_of
 
 LOOP = """
@@ -182,6 +184,14 @@ def test_what_cannot_be_opened_is_refused():
         edit(eval("lambda: 0"))
     with pytest.raises(EditError, match="nested too deeply"):
         tree_of("def f(x):\n    return " + " + ".join("x" * 900))
+
+
+def test_large_trees_that_are_dropped_get_collected(monkeypatch):
+    monkeypatch.setattr(collector, "_MOST_UNSCANNED", 100_000)
+    f = load("def f(x):\n" + "    x = abs(x)\n" * 2000)
+    trees = [weakref.ref(edit(f)) for _ in range(5)]
+    assert trees[0]() is None
+    assert gc.isenabled()
 
 
 def test_table_and_drawing_show_text_as_text():

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import gc
 import os
 import sysconfig
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from stagelift.editing.callables import Callee, describe
+from stagelift.editing.collector import collector_paused
 from stagelift.editing.compiling import parse_function
 from stagelift.editing.history import Change, History
 from stagelift.editing.nodes import Node
@@ -42,7 +42,7 @@ class Forest:
 
     def _open(self, callee: Callee, context: object, parent: Node | None) -> "SymbolTree":
         try:
-            with _collector_paused():
+            with collector_paused():
                 tree = self._tree_class(self, callee, context, parent)
         except RecursionError:
             raise EditError(
@@ -178,18 +178,3 @@ def _belongs_to_model(callee: Callee, caller: Node) -> bool:
         or is_super(caller._syntax.func)
         or function.__globals__ is caller.tree.callee.function.__globals__
     )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Opening makes many objects and frees none. With a framework loaded, the collections that
-    they would set off take longer than the work itself."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            if gc.get_count()[0] > 10 * gc.get_threshold()[0]:
-                gc.collect(1)  # One pass over the new objects, in place of one per generation.
-            gc.enable()
