@@ -23,7 +23,7 @@ def test_prints(host, agrees):
     @agrees(9.0, 0.5)
     def _(xp, x):
         for step in range(5):
-            print("step", step, f"x={float(x):.2f}", "%d%%" % step, "{:>3}".format(step), sep="|")
+            print("step", step, f"x={float(x):.2f}", "%d%%" % step, f"{step:>3}", sep="|")
             if x < 1:
                 print("done")
                 break

@@ -160,7 +160,9 @@ def test_equinox():
     assert_same(staged(model, x), eqx.filter_value_and_grad(loss)(model, x))
     assert_same(eqx.filter_jit(stagelift.convert(model))(x), model(x))
     by_weights = eqx.filter_jit(eqx.filter_grad(lambda m: m(x)))(stagelift.convert(model))
-    assert_same(jax.tree.leaves(by_weights), jax.tree.leaves(eqx.filter_grad(lambda m: m(x))(model)))
+    assert_same(
+        jax.tree.leaves(by_weights), jax.tree.leaves(eqx.filter_grad(lambda m: m(x))(model))
+    )
 
 
 class Noisy(nnx.Module):
@@ -208,7 +210,10 @@ def test_flax_linen_state():
     def apply(variables, x):
         return model.apply(variables, x, mutable=["batch_stats"])
 
-    for staged in (stagelift.convert(apply), functools.partial(stagelift.convert(model).apply, mutable=["batch_stats"])):
+    for staged in (
+        stagelift.convert(apply),
+        functools.partial(stagelift.convert(model).apply, mutable=["batch_stats"]),
+    ):
         for given in (x, -x):
             assert_same(jax.jit(staged)(variables, given), apply(variables, given))
 

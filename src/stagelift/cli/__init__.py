@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stagelift.cli import cache, check, explain, fingerprint, graph
+from stagelift.cli import cache, check, demo, explain, fingerprint, graph, show
 from stagelift.errors import StageliftError
 
 app = typer.Typer(
@@ -13,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
+app.command()(show.show)
 app.command()(explain.explain)
 app.command()(check.check)
 app.command()(graph.graph)

@@ -10,6 +10,7 @@ from stagelift.errors import Location, SourceError, StagingError
 from stagelift.runtime import boundary, host
 from stagelift.runtime.backend import Backend, adapt_module, tracing_backend
 from stagelift.runtime.session import Session, current, local, refuse
+from stagelift.source.collector import collector_paused
 from stagelift.staging import calls, hooks, loops, native, policy
 from stagelift.staging.plan import conversion_of
 
@@ -146,11 +147,12 @@ def to_source(function: Any) -> str:
             raise StagingError(f"{function!r} is not written in Python, and so has no source")
         function = found
     try:
-        form = native.NativeForm(conversion_of(function).plan)
+        calls.code_for(function, interpreted=False)
     except SourceError as error:
         raise StagingError(str(error), "define it in a file.", [_place(function)]) from None
-    calls.code_for(function, interpreted=False)
-    return native.readable(form, form.function())
+    with collector_paused():
+        form = native.NativeForm(conversion_of(function).plan)
+        return native.readable(form, form.function())
 
 
 def loop_options(max_iterations: int | None = None, unroll: bool | None = None) -> None:

@@ -1,7 +1,6 @@
 """What a call in converted code goes to."""
 
 import dis
-import functools
 import inspect
 import logging
 import operator
@@ -29,6 +28,7 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
+from stagelift.source.collector import collector_paused
 from stagelift.staging import api, hooks, overrides, policy, protocols
 from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
@@ -46,8 +46,9 @@ def code_for(function: FunctionType, interpreted: bool) -> CodeType:
     interpreted &= not plan.suspends
     if interpreted not in conversion.codes:
         form = InlinedForm(plan)
-        tree = form.function(interpreted)
-        code = plan.compile(tree, plan.free, lambda name: hooks.find(name, form.sites))
+        with collector_paused():
+            find = partial(hooks.find, sites=form.sites)
+            code = plan.compile(form.function(interpreted), plan.free, find)
         conversion.codes[interpreted] = code.replace(
             co_name=function.__code__.co_name,
             co_flags=code.co_flags | plan.flags & inspect.CO_ITERABLE_COROUTINE,
@@ -339,22 +340,28 @@ def adapted(function: Any) -> Any:
 
 def rewrapped(wrapper: FunctionType) -> FunctionType:
     """A decorator's wrapper, around the converted form of the function that it wraps."""
-    wrapped = vars(wrapper).get("__wrapped__")
-    if wrapped is None or not wrapper.__closure__ or wrapper.__code__ is api.WRAPPER_CODE:
+    if "__wrapped__" not in vars(wrapper) or current().backend.excludes(wrapper):
         return wrapper
-    held = [CellSlot(cell, None, "").get() for cell in wrapper.__closure__]
-    root = inspect.unwrap(wrapped)
-    leads_there = [
-        callable(value) and value is not wrapper and inspect.unwrap(value) is root for value in held
-    ]
-    inner = [_for_framework(v) if leads else v for v, leads in zip(held, leads_there, strict=True)]
+    result: FunctionType = _leading_to(inspect.unwrap(wrapper), wrapper, depth=6)
+    return result
+
+
+def _leading_to(root: Any, value: Any, depth: int) -> Any:
+    """`value`, rebuilt so that the closures that lead from it to `root` convert that."""
+    if not callable(value) or getattr(value, "__code__", None) is api.WRAPPER_CODE:
+        return value
+    if value is root or _is_users_function(value) or type(value) is not FunctionType:
+        return _for_framework(value) if inspect.unwrap(value) is root else value
+    cells = value.__closure__ if depth and value.__closure__ else ()
+    held = [CellSlot(cell, None, "").get() for cell in cells]
+    inner = [_leading_to(root, old, depth - 1) for old in held]
     if all(map(operator.is_, held, inner)):
-        return wrapper
-    cells = [
-        cell if new is old else CellType(new)
-        for cell, old, new in zip(wrapper.__closure__, held, inner, strict=True)
-    ]
-    return functools.update_wrapper(with_code(wrapper, wrapper.__code__, tuple(cells)), wrapper)  # type: ignore[return-value]
+        return value
+    parts = zip(cells, held, inner, strict=True)
+    closure = tuple(cell if new is old else CellType(new) for cell, old, new in parts)
+    result = with_code(value, value.__code__, closure)
+    vars(result).update(vars(value))
+    return result
 
 
 def touch_state(value: Any) -> None:

@@ -68,7 +68,7 @@ class Frame(Positioned):
             shared = [name for name in names if plan.mangled(name) in self.cells]
             scopes = (ast.Nonlocal, shared), (ast.Global, [n for n in names if n not in shared])
             body[:0] = [kind(some, **at(body[0])) for kind, some in scopes if some]
-            function = define(getattr(plan.node, "name", "_lambda"), (VALUE, FRAME), body)
+            function = define(getattr(plan.node, "name", "<lambda>"), (VALUE, FRAME), body)
             function.lineno = plan.node.lineno
             code = plan.leaves[key] = plan.compile(function, map(plan.mangled, shared), hooks.find)
         closure = tuple(self.cells[name] for name in code.co_freevars)

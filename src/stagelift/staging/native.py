@@ -68,7 +68,7 @@ class NativeForm(Rewriter):
             body.append(ast.If(ast.Constant(False, **place), unreached, [], **place))
         if isinstance(node, ast.Lambda):
             extra: dict[str, Any] = {"type_params": []}
-            return ast.FunctionDef("_lambda", node.args, body, [], **at(node), **extra)
+            return ast.FunctionDef("<lambda>", node.args, body, [], **at(node), **extra)
         return changed(node, body=body, decorator_list=[], returns=None)
 
     @staticmethod
@@ -238,4 +238,4 @@ def readable(form: NativeForm, tree: ast.AST) -> str:
         site = form.sites[int(match[2])]
         return f"sl.line({(site.node or form.plan.node).lineno})"
 
-    return _MARKED.sub(name, ast.unparse(tree)) + "\n"
+    return _MARKED.sub(name, ast.unparse(tree).replace("def <lambda>", "def lambda_", 1)) + "\n"

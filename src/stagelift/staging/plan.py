@@ -14,6 +14,7 @@ from stagelift.analysis.liveness import Liveness
 from stagelift.analysis.scopes import REFLECTIVE, bound_name, walk_scope
 from stagelift.errors import SourceError
 from stagelift.source import compile_nested, mangle, source_of
+from stagelift.source.collector import collector_paused
 
 # Generated code names the runtime's objects by string constants with this mark, which `link`
 # replaces. So it adds no global or closure variable, and shares the original's.
@@ -134,7 +135,8 @@ def conversion_of(function: FunctionType) -> Conversion:
     if key not in _conversions:
         found: Conversion | SourceError
         try:
-            found = Conversion(Plan(function))
+            with collector_paused():
+                found = Conversion(Plan(function))
         except SourceError as error:
             found = SourceError(*error.args)  # with no traceback, which would keep the code alive
         forget = _conversions.pop

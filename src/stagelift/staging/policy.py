@@ -63,7 +63,7 @@ def is_standard(function: FunctionType) -> bool:
 def owner_of_function(function: FunctionType) -> Owner:
     module, session = str(function.__globals__.get("__name__")), current()
     package = module.partition(".")[0]
-    if package == "stagelift":
+    if package == "stagelift" and not module.startswith("stagelift.cli."):
         return Owner.OURS
     if package in session.backend.packages:
         return Owner.USER if session.backend.converts(function) else Owner.FRAMEWORK

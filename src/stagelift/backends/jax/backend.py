@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from stagelift.backends.jax import costs, host, modules, private, wrappers
+from stagelift.backends.jax.gate import gate
 from stagelift.backends.jax.loop import while_loop
 from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
 
@@ -160,11 +161,11 @@ class JaxBackend(Backend):
             is_tracer = isinstance(value, jax.core.Tracer)
             if not is_tracer or not jnp.issubdtype(value.dtype, jnp.inexact):
                 return value
-            sides = value, lax.stop_gradient(value)
-            return lax.select(test, *(sides if taken_if else sides[::-1]))
+            return gate(taken, value)
 
         if all(equation.primitive.name in costs.LINEAR for equation in arm.jaxpr.eqns):
             return list(arm([]))
+        taken = test if taken_if else lax.bitwise_not(test)
         return list(arm.run([masked(value) for value in arm.captured]))
 
     def host_call(

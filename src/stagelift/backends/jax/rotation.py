@@ -41,10 +41,10 @@ class Specialised:
 
     def _fold(self, equation: Any) -> Any:
         name = equation.primitive.name
-        if name not in ("select_n", "not", "and", "or", "stop_gradient"):
+        if name not in ("select_n", "not", "and", "or", "stagelift_gate"):
             return None
         first, *others = map(self.value, equation.invars)
-        if name == "stop_gradient":
+        if name == "stagelift_gate":
             return first
         if not _is_flag(equation.invars[0]) or (
             others and name != "select_n" and not _is_flag(equation.invars[1])

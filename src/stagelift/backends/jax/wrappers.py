@@ -1,6 +1,5 @@
 """JAX's own callables that hold a function of the user's."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +23,8 @@ def adapted(function: Any, convert: Convert) -> Any:
         return function
     if type(function) is _JITTED:
         return _inlined_if_needed(function, convert)
-    result = copy.copy(function)
+    result = object.__new__(type(function))
+    vars(result).update(vars(function))
     for name in _RULES:
         if (rule := getattr(function, name, None)) is not None:
             setattr(result, name, convert(rule))
