@@ -2,6 +2,10 @@
 
 import contextlib
 
+import pytest
+
+from tests.targets import stage
+
 
 def test_enumerate_and_zip_start_inside_a_region(agrees):
     @agrees(([1.0, 2.0], 1.0), ([1.0, 2.0], -1.0))
@@ -73,3 +77,146 @@ def test_a_context_manager_swallows_an_error_in_a_nested_loop(agrees):
                         raise ValueError("too far")
                     count += 1
         return count
+
+
+def test_a_flag_is_promoted_before_any_region(agrees):
+    @agrees(1.0, -1.0)
+    def program(xp, x):
+        positive = bool(x > 0)
+        return (x if positive is True else 2 * x), positive
+
+
+def test_item_gives_a_python_number(agrees):
+    @agrees(1.5, -1.0)
+    def program(xp, x):
+        return x.item() // 1 if hasattr(type(x), "item") else x
+
+
+def test_a_context_manager_catches_before_any_region(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        found = -1
+        with contextlib.suppress(IndexError):
+            found = [3, 4][int(n)]
+        return found
+
+
+def test_a_variable_is_live_past_a_swallowed_error(agrees):
+    @agrees(2, 0, 1)
+    def program(xp, n):
+        last = -1
+        with contextlib.suppress(ValueError):
+            for i in range(n):
+                if i == 1:
+                    raise ValueError("stop")
+                last = i
+        return last
+
+
+def at_most(value, limit):
+    if value > limit:
+        raise ValueError("too large")
+    return value
+
+
+def test_writes_before_a_raise_in_the_same_statement_stay(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        before = after = total = 0
+
+        def bump():
+            nonlocal total
+            total += 10
+            return at_most(int(n), 2)
+
+        try:
+            total = (before := 1) + bump() + (after := 1)
+        except ValueError:
+            total += 100
+        return before, after, total
+
+
+def test_the_rest_of_a_statement_does_not_fail_after_a_raise(agrees):
+    @agrees(1, 5, 0)
+    def program(xp, n):
+        try:
+            return 6 // at_most(int(n) - 5 * (int(n) == 5), 4 - n)
+        except ValueError:
+            return -1
+
+
+def test_the_first_error_of_a_statement_is_the_one_caught(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        try:
+            return at_most(n, 2) + [][0]
+        except ValueError:
+            return n
+        except IndexError:
+            return -n
+
+
+class Recording:
+    failed = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.failed = 0 if kind is None else 1
+
+
+def test_exit_sees_an_error_that_it_does_not_swallow(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        recording = Recording()
+        try:
+            with recording:
+                at_most(n, 2)
+        except ValueError:
+            n = -n
+        return n, recording.failed
+
+
+class Announcing(Recording):
+    def __exit__(self, kind, error, traceback):
+        print("left", kind is None)
+
+
+@contextlib.contextmanager
+def announcing():
+    try:
+        yield
+    finally:
+        print("left")
+
+
+@pytest.mark.parametrize("manager", [Announcing, announcing])
+def test_exit_prints_on_the_way_to_an_error(agrees, target, manager):
+    if not target.calls_host:
+        pytest.skip("prints cannot be staged")
+
+    @agrees(1, 5)
+    def program(xp, n):
+        print(int(n))
+        with manager():
+            return at_most(n, 2)
+
+
+def test_a_generator_that_an_error_would_cut_short_is_refused(target):
+    @contextlib.contextmanager
+    def counting(counts):
+        yield
+        counts[0] += 1
+
+    def program(xp, n):
+        counts = [0]
+        try:
+            with counting(counts):
+                at_most(n, 2)
+        except ValueError:
+            n = -n
+        return n, counts[0]
+
+    with pytest.raises(Exception, match="context manager that is a generator"):
+        stage(target, program, (1,))

@@ -35,7 +35,7 @@ def for_each_program(action, count, seed, without=()):
 
 def fuzz(target, count, seed, report, gradient_every=8):
     """Give `report` each (source, gradient, verdict), until it returns a true value."""
-    without = () if target.calls_host else ("print",)
+    without = () if target.calls_host else ("print", "Loud")
     checked = 0
 
     def action(source):

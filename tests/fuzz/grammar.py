@@ -19,7 +19,7 @@ import itertools
 import math
 
 import stagelift
-from tests.fuzz.support import Box, Failure, Forgiving, Scope, tally
+from tests.fuzz.support import Box, Failure, Forgiving, Loud, Scope, checked, tally
 """
 
 # A variable that a program mentions starts with one of these values.
@@ -74,7 +74,8 @@ SUMMARIES = {
 }
 BOUND_BY_BLOCKS = {"i": "whole", "c": "whole", "e": "tensor", "q": "index"}
 # Each program does without a random few of these, so that the others meet more often.
-OPTIONAL = [*INITIAL, *UNBOUND, "state", "math", "helper", "closure", "print", "raise", "assert"]
+OPTIONAL = [*INITIAL, *UNBOUND, "state", "math", "helper", "closure", "checked", "print"]
+OPTIONAL += ["assert", "for", "while", "match", "try", "with", "elif"]
 
 
 def _rule(text):
@@ -118,7 +119,8 @@ COMPOUNDS = {
         sum((<tensor:e> for e@ in <tensors> if <test:e>), <tensor>) | sorted(slots)[0]
         [<tensor:e> for e@ in xs][<whole> % 3] | max(<tensor>, <tensor>, key=abs)
         (t := <tensor>) | 6* closure(<tensor>, <whole>) | (lambda e@: <tensor:e>)(<tensor>)
-        6* helper(xp, state, <tensor>, y, n, xs) | xp.sqrt(t * t) if t else t"""),
+        6* helper(xp, state, <tensor>, y, n, xs) | xp.sqrt(t * t) if t else t
+        6* checked(<tensor>, <number>)"""),
     "whole": _rule("""
         4* <whole> + <whole> | 2* <whole> - <whole> | <whole!> * <whole!> | -<whole> | <whole> // 2
         2* <whole> % 3 | <whole> // <whole> | <whole> % <whole> | <flag> + <flag> | <whole> & 3
@@ -129,7 +131,7 @@ COMPOUNDS = {
         {0: 3, 2: 1}.get(<whole>, 2) | sum(cells) | (k := <whole>) | box.grow(<number>)
         sum(<whole:i> for i@ in <wholes>) | sum(1 for e@ in <tensors> if <test:e>)
         len([i@ for i@ in range(3) if <test:i>]) | max(<whole:i> for i@ in <wholes>)
-        math.floor(<real>) | {'a': 1, 'b': 2, 'c': 4}[mode]"""),
+        math.floor(<real>) | {'a': 1, 'b': 2, 'c': 4}[mode] | 6* checked(<whole>, <number>)"""),
     "index": _rule("""
         2* <index> + <whole> | <whole> - <index> | <index> % 3 | <index> // 2 | abs(<index>)
         <index> if <test> else <whole> | min(<index>, <whole>)"""),
@@ -174,7 +176,7 @@ FIXED = {
         3* ValueError | 2* Exception | LookupError | (ValueError, Failure) | ZeroDivisionError
         (AssertionError, NameError)"""),
     "manager": _rule("""
-        2* Scope(state) | Scope(state) as m | 2* Forgiving(state) | tally(state)
+        2* Scope(state) | Scope(state) as m | 2* Forgiving(state) | tally(state) | Loud(state)
         2* contextlib.suppress(ValueError, IndexError) | contextlib.nullcontext(<tensor>) as u"""),
 }
 

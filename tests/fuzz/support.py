@@ -23,6 +23,12 @@ class Box:
         return self.size
 
 
+def checked(value, limit):
+    if value > limit:
+        raise ValueError("raised 0")
+    return value
+
+
 class Failure(Exception):
     def __init__(self, text, value):
         super().__init__(text)
@@ -38,7 +44,12 @@ class Scope:
         return self.state.count
 
     def __exit__(self, kind, error, traceback):
-        self.state.count += 2
+        self.state.count += 2 if kind is None else 4
+
+
+class Loud(Scope):
+    def __exit__(self, kind, error, traceback):
+        print("left", kind is None)
 
 
 class Forgiving(Scope):

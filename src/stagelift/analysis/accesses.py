@@ -39,10 +39,15 @@ class Access:
 class Accesses:
     """A function's scopes and flow graph, with the access of each step."""
 
-    def __init__(self, function: Function | ast.Module, scopes: Scopes | None = None) -> None:
+    def __init__(
+        self,
+        function: Function | ast.Module,
+        scopes: Scopes | None = None,
+        swallowing: bool = False,
+    ) -> None:
         self.scopes = scopes or Scopes(function)
         self.scope = self.scopes.by_node[function]
-        self.graph = FlowGraph(function)
+        self.graph = FlowGraph(function, swallowing)
         # Names that an inner function or generator can use at any later time.
         self.captured: set[str] = set()
         self.by_step = [self._access(step) for step in self.graph.steps]

@@ -49,10 +49,11 @@ class FlowGraph:
     """Steps in source order.
 
     A `finally` block appears once, and leads to every place that can follow it. A `with`
-    is taken not to swallow exceptions.
+    is taken not to swallow exceptions, unless `swallowing`.
     """
 
-    def __init__(self, function: Function | ast.Module) -> None:
+    def __init__(self, function: Function | ast.Module, swallowing: bool = False) -> None:
+        self._swallowing = swallowing
         self.steps: list[Step] = []
         self.first: dict[ast.AST, Step] = {}  # statement -> its first step
         self.after: dict[ast.AST, Step] = {}  # compound statement -> the join that follows it
@@ -139,9 +140,14 @@ class FlowGraph:
         self._frames.pop()
 
     def _With(self, node: ast.With, ends: list[Step]) -> list[Step]:
+        outer, swallowed = self._handler, Step(-1, "join", node, [])
         for item in node.items:
             ends = [self._step("item", node, [item], ends)]
-        return self._block(node.body, ends)
+            self._handler = swallowed if self._swallowing else outer
+        if not self._swallowing:
+            return self._block(node.body, ends)
+        ends, self._handler = self._block(node.body, [self._step("join", node, [], ends)]), outer
+        return [*ends, self._place(swallowed, [])]
 
     def _Match(self, node: ast.Match, ends: list[Step]) -> list[Step]:
         unmatched, done = [self._step("subject", node, [node.subject], ends)], []

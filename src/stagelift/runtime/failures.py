@@ -19,12 +19,14 @@ from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import (
     NoValue,
     Region,
+    both,
     callers,
     current,
     here,
     is_framework,
     is_own,
     locate,
+    negate,
     refuse,
     unfailed,
 )
@@ -43,7 +45,11 @@ def record(code: Any) -> None:
 
 
 def fail_if(test: Any, error: BaseException, location: Location | None = None) -> None:
-    """A run-time error that no handler sees."""
+    """A run-time error that no handler sees, on the paths that have not raised already."""
+    fail(both(test, negate(branching.any_of(t for t, _ in in_flight()))), error, location)
+
+
+def fail(test: Any, error: BaseException, location: Location | None) -> None:
     session = current()
     if (known := session.known(test)) is False:
         return
@@ -84,7 +90,9 @@ def is_caught(error: BaseException) -> bool:
 
 def throw(raised: "containers.Raised") -> NoReturn:
     """End the current path with an exception."""
-    if is_caught(raised.error):
+    if current().raised.get() is not None:  # An earlier part of the statement raised on some.
+        unless_raised(lambda: throw(raised))
+    elif is_caught(raised.error):
         regions.write(current().raised, raised)
     elif isinstance(raised.error, StopIteration):
         raise refuse(
@@ -194,6 +202,14 @@ def unless_raised(action: Callable[[], Any]) -> Any:
     if result is ABSENT:
         raise NoValue
     return result
+
+
+def raise_unless_raised(error: BaseException) -> NoReturn:
+    def action() -> None:
+        raise error
+
+    unless_raised(action)
+    raise NoValue
 
 
 @dataclass

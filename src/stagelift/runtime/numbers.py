@@ -210,7 +210,10 @@ def widen(number: Number, kind: type) -> Number:
 
 
 def from_test(test: Any) -> Any:
-    return test if type(test) is bool else Number(test, bool)
+    if type(test) is bool:
+        return test
+    current().has_staged = True
+    return Number(test, bool)
 
 
 def is_symbol(value: object) -> bool:

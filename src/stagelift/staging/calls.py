@@ -149,12 +149,14 @@ def _by_receiver(method: Any) -> Any:
         return partial(effects.draw, method)
     if session.sees_tensors and issubclass(kind, logging.Logger) and name in effects.LEVELS:
         return partial(effects.log, receiver, name)
-    if name in ("item", "tolist") and session.backend.is_traced(receiver):
-        return lambda *index: _python_values(receiver[index] if index else receiver, name)
+    for name in ("item", "tolist") if session.backend.is_traced(receiver) else ():
+        if method == getattr(receiver, name, None):  # Its `__name__` may be a wrapper's.
+            return partial(_python_values, receiver, name)
     return None
 
 
-def _python_values(tensor: Any, method: str) -> Any:
+def _python_values(tensor: Any, method: str, *index: Any) -> Any:
+    tensor = tensor[index] if index else tensor
     if method == "tolist" and current().backend.spec(tensor).shape:
         return [_python_values(row, method) for row in protocols.iterable(tensor)]
     return numbers.scalar_of(tensor)

@@ -209,7 +209,7 @@ class Rewriter:
     _YieldFrom = _Yield
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
-        if not self._thunks:
+        if not (self._thunks or self.in_leaf):
             return self.inside(node)
         self.names.append(node.target.id)
         self.moved.append(node.target.id)

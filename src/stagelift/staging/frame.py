@@ -74,12 +74,17 @@ class Frame(Positioned):
         closure = tuple(self.cells[name] for name in code.co_freevars)
         try:
             return FunctionType(code, self.globals, None, None, closure)(value, self)
-        except NameError as error:
+        except Exception as error:
             # To the leaf, the function's own variable is a free one.
-            if error.name not in plan.locals or "free variable" not in str(error):
+            own = isinstance(error, NameError) and error.name in plan.locals
+            if own and "free variable" in str(error):
+                message = f"cannot access local variable {error.name!r} where it has no value"  # type: ignore[attr-defined]
+                unbound = UnboundLocalError(message).with_traceback(error.__traceback__)
+                unbound.__suppress_context__ = True
+                failures.raise_unless_raised(unbound)
+            if self.session.raised.get() is None:
                 raise
-            message = f"cannot access local variable {error.name!r} where it has no value"
-            raise UnboundLocalError(message).with_traceback(error.__traceback__) from None
+            failures.raise_unless_raised(error)
 
     def value(self, node: ast.expr) -> Any:
         if type(node) is ast.Constant:

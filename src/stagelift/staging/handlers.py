@@ -13,9 +13,9 @@ from stagelift.errors import SourceError
 from stagelift.runtime import branching, choices, containers, failures, regions
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import NoValue, current, local, negate, refuse
-from stagelift.staging import calls, protocols
+from stagelift.staging import calls, policy, protocols
 from stagelift.staging.frame import Live
-from stagelift.staging.plan import Handover, conversion_of
+from stagelift.staging.plan import Handover, Plan, conversion_of
 
 if TYPE_CHECKING:
     from stagelift.staging.interpreter import Interpreter
@@ -109,7 +109,7 @@ def _release(frame: "Interpreter") -> None:
     """Exceptions that no handler is left to catch become run-time errors."""
     for test, raised in failures.in_flight():
         if not failures.is_caught(raised.error):
-            failures.fail_if(test, raised.error, raised.location)
+            failures.fail(test, raised.error, raised.location)
             if test is True:
                 frame.clear()
                 raise NoValue
@@ -245,6 +245,28 @@ class Managed:
             return dis.opmap["CHECK_EXC_MATCH"] in generator.gi_code.co_code[::2]  # type: ignore[union-attr]
         return _may_give_true(getattr(self.exit, "__func__", None))
 
+    def ending(self) -> list[Any]:
+        """The user's code that runs on the way out: an `__exit__`, or a generator."""
+        if hasattr(generator := getattr(self.manager, "gen", None), "gi_code"):
+            plan = (None, *generator.gi_code.co_consts)[-1]  # type: ignore[union-attr]
+            return plan.body if type(plan) is Plan else []
+        function = getattr(self.exit, "__func__", None)
+        if (
+            type(function) is FunctionType
+            and policy.owner_of_function(function) is policy.Owner.USER
+        ):
+            with contextlib.suppress(SourceError):
+                return conversion_of(function).plan.body
+        return []
+
+
+def _only_cleans_up(body: list[Any]) -> bool:
+    """Whether a generator does the same after its `yield` with an exception as without."""
+    last = body[-1]
+    if type(last) is ast.With or (type(last) is ast.Try and not last.handlers):
+        return _only_cleans_up(last.body)
+    return type(last) is ast.Expr and type(last.value) is ast.Yield
+
 
 def _may_give_true(function: Any) -> bool:
     if type(function) is not FunctionType or calls.is_framework(function):
@@ -261,24 +283,36 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
     if position == len(node.items):
         return frame.block(node.body)
     item, resumed = node.items[position], bool(frame.path)
+    frame.taken()
     managed = frame.held.pop() if resumed else Managed(frame.value(item.context_expr))
     value = None if resumed else managed.__enter__()
     managed.leave_native()
     leave, reusable = managed.exit, not hasattr(managed.manager, "gen")
+    ending = managed.ending()
+    indifferent = not reusable and bool(ending) and _only_cleans_up(ending)
 
     def inside() -> None:
         if item.optional_vars and not resumed:
             frame.assign(item.optional_vars, value)
         run_with(frame, node, position + 1)
 
-    def catches(error: BaseException) -> bool:
-        if managed.swallows(error) and not reusable:
+    def is_shown(error: BaseException) -> bool:
+        """Whether this exception may change what the manager does on the way out."""
+        minds = managed.swallows(error) or (bool(ending) and not indifferent)
+        if minds and not reusable:
             raise refuse(
                 f"a {type(error).__name__} that depends on a traced value would reach a "
-                "context manager that is a generator and may catch it",
-                "use a `try` statement, or a class with `__exit__`.",
+                "context manager that is a generator, and may change what it does",
+                "put all that follows its `yield` in a `finally` block, or use a `try` statement "
+                "or a class with `__exit__`.",
             )
-        return managed.swallows(error)
+        return minds
+
+    def catches(error: BaseException) -> bool:
+        if managed.swallows(error):
+            return is_shown(error)
+        # What it does on the way to a run-time error counts only if it can have an effect.
+        return (reusable or indifferent) and ast.Call in map(type, walk_scope(ending))
 
     try:
         with _catching(frame, node, catches):
@@ -291,7 +325,7 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
             raise
         return frame.clear()
     frame.node = node
-    pending = [(test, r) for test, r in failures.in_flight() if managed.swallows(r.error)]
+    pending = [(test, r) for test, r in failures.in_flight() if is_shown(r.error)]
     others = negate(branching.any_of(test for test, _ in pending))
     variables = Live(frame, (), lambda: frame.following(node))
 
@@ -309,4 +343,4 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
     for test, raised in pending:
         branching.branch(test, lambda r=raised: offer(r), branching.constant(None), variables)  # type: ignore[misc]
         _narrow(frame, node, raised)
-    return None
+    return _release(frame)

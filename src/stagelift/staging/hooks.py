@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from stagelift.runtime import choices, host, operators, plain, sequences
+from stagelift.runtime import choices, failures, host, operators, plain, sequences
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
@@ -135,7 +135,10 @@ def _slot(holder: Any) -> Slot:
 
 
 def assign(holder: Any, value: Any) -> Any:
-    _slot(holder).set(watch(value, holder))
+    if local.session is None or local.session.raised.get() is None:
+        _slot(holder).set(watch(value, holder))
+    else:
+        failures.unless_raised(lambda: assign(holder, value))
     return value
 
 

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from stagelift.runtime import branching, regions
+from stagelift.runtime import branching
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import NoValue, current, refuse
 from stagelift.staging import handlers, loops, patterns
-from stagelift.staging.expressions import at, changed
+from stagelift.staging.expressions import Rewriter, at, changed
 from stagelift.staging.frame import Frame, Live
 from stagelift.staging.plan import Handover, Plan, Site
 
@@ -97,12 +97,12 @@ class Interpreter(Frame):
         if self.session.journal is not None:
             for slot in slots:
                 self.session.journal.watch(slot)
-        before = [slot.get() for slot in slots]
+        if slots and self.session.catchers and (targets := _targets(node)):
+            # The value may raise on some paths, which then keep what the targets hold.
+            value = self.leaf((node, "new value"), lambda rewriter: _new_value(rewriter, node))
+            return self.then(node, lambda: [self.assign(target, value) for target in targets])
         self.leaf(node, lambda rewriter: [rewriter.visit(node)])
-        if slots and self.session.raised.get() is not None:
-            after = [slot.get() for slot in slots]
-            list(map(regions.write, slots, before))
-            self.then(node, lambda: list(map(regions.write, slots, after)))
+        return None
 
     def arm(self, statements: list[ast.stmt]) -> Callable[[], None]:
         def run() -> None:
@@ -168,6 +168,19 @@ class Interpreter(Frame):
 
     def _continue(self, node: ast.Continue) -> None:
         self.set(self.stop, True)
+
+
+def _targets(node: ast.stmt) -> list[ast.expr]:
+    if isinstance(node, ast.AugAssign | ast.AnnAssign):
+        return [node.target] if node.value and type(node.target) is ast.Name else []
+    return node.targets if type(node) is ast.Assign else []
+
+
+def _new_value(rewriter: Rewriter, node: Any) -> list[ast.stmt]:
+    value = (
+        rewriter.visit(node).value if type(node) is ast.AugAssign else rewriter.visit(node.value)
+    )
+    return [ast.Return(value, **at(node))]
 
 
 def _returns_constant(node: ast.stmt) -> bool:

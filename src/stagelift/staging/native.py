@@ -172,13 +172,20 @@ class NativeForm(Rewriter):
     _on_AsyncFor = _on_For
 
     def _on_With(self, node: ast.With) -> list[ast.stmt]:
-        context, items = self._context, []
+        mark, context, items = len(self.names), self._context, []
         for item in node.items:
             manager = hook("Managed", item.context_expr, self.visit(item.context_expr))
             target = item.optional_vars and self.visit(item.optional_vars)
             items.append(ast.withitem(self._hold(item.context_expr, manager), target))
         body, self._context = self.block(node.body), context
-        return [changed(node, items=items, body=body)]
+        return [*self._before_catching(node, mark), changed(node, items=items, body=body)]
+
+    def _before_catching(self, node: ast.stmt, mark: int) -> list[ast.stmt]:
+        if self._context is None:
+            return []
+        names = (name for name in self.names[mark:] if not name.startswith("sl_held"))
+        look = hook("before_try", node, self._site(node), self.cells(node, names))
+        return [ast.Expr(look, **at(node))]
 
     def _on_AsyncWith(self, node: ast.AsyncWith) -> list[ast.stmt]:
         return [changed(node, items=list(map(self.visit, node.items)), body=self.block(node.body))]
@@ -198,12 +205,8 @@ class NativeForm(Rewriter):
             )
         if final and self._context is not None:
             final = [ast.If(hook("is_finishing", node), final, [], **place)]
-        result = [changed(node, body=body, handlers=handlers, orelse=orelse, finalbody=final)]
-        if self._context is not None:
-            names = (name for name in self.names[mark:] if not name.startswith("sl_held"))
-            look = hook("before_try", node, self._site(node), self.cells(node, names))
-            result.insert(0, ast.Expr(look, **place))
-        return result
+        result = changed(node, body=body, handlers=handlers, orelse=orelse, finalbody=final)
+        return [*self._before_catching(node, mark), result]
 
     def _on_TryStar(self, node: Any) -> list[ast.stmt]:
         blocks = {n: self._outside_zone(getattr(node, n)) for n in ("body", "orelse", "finalbody")}

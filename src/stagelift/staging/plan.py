@@ -49,7 +49,7 @@ class Plan:
 
     @cached_property
     def accesses(self) -> Accesses:
-        return Accesses(self.node)
+        return Accesses(self.node, swallowing=True)
 
     @cached_property
     def liveness(self) -> Liveness:
