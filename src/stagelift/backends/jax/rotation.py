@@ -123,9 +123,7 @@ def rotated(body: Any) -> Callable[..., Values] | None:
     carried = [True] * len(body.outvars)
     if counted:
         tests.append((plain, go))
-        read = set[Any]().union(*(part.needed([test])[1] for part, test in tests))
-        while read != (more := read | plain.needed(_outputs_for(read, body))[1]):
-            read = more
+        read = Specialised(body, {}).needed(body.outvars)[1]
         carried = [i > 0 and variable in read for i, variable in enumerate(body.invars[count:])]
     outputs = [output for output, wanted in zip(body.outvars, carried, strict=True) if wanted]
     early = {id(e): e for part, test in tests for e in part.needed([test])[0]}
@@ -157,11 +155,6 @@ def rotated(body: Any) -> Callable[..., Values] | None:
         )
 
     return run
-
-
-def _outputs_for(inputs: set[Any], body: Any) -> list[Any]:
-    pairs = zip(body.invars[::-1], body.outvars[::-1], strict=False)
-    return [output for variable, output in pairs if variable in inputs]
 
 
 def _without_duplicates(body: Any) -> Callable[..., Values] | None:
