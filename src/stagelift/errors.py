@@ -34,6 +34,8 @@ class StagingError(StageliftError):
     `stack` holds the user's lines that led here, innermost first.
     """
 
+    ag_pass_through = True  # or TensorFlow's AutoGraph raises an error of its own in its place
+
     def __init__(self, cause: str, remedy: str = "", stack: Sequence[Location] = ()) -> None:
         self.cause, self.remedy, self.stack = cause, remedy, tuple(stack)
         lines = [f"{stack[0]}: {cause}", f"    {stack[0].text}"] if stack else [cause]

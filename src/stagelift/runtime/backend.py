@@ -1,10 +1,13 @@
 """The protocol through which a framework plugs in. A back end supplies primitives only."""
 
+import functools
+import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from importlib import import_module
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ Tensors = list[Tensor]
 class Spec(NamedTuple):
     """The type of a tensor. Dtypes are NumPy's names, such as "float32"."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[Any, ...]  # a size that is not an int is known only when the graph runs
     dtype: Any
     weak: bool = False  # takes the dtype of the other operand, as a Python number does
 
@@ -39,12 +42,54 @@ class Graph(ABC):
         """Add the operations to the current trace, without running the user's Python again."""
 
 
+@dataclass(eq=False)
+class Body:
+    """An arm or a trip: `graph` on the first `reads` inputs, then `finish` on what that gives.
+
+    A back end can just call it, or go on building in `graph`, which nothing else will use.
+    """
+
+    graph: Graph | None
+    finish: Callable[[Tensors], Tensors]  # given the inputs themselves if there is no graph
+    reads: int = 0
+
+    def __call__(self, inputs: Sequence[Tensor] = ()) -> Tensors:
+        if self.graph is None:
+            return self.finish(list(inputs))
+        return self.finish(self.graph(list(inputs[: self.reads])))
+
+
+class Rows(NamedTuple):
+    """The items of a value that a `for` loop can run over."""
+
+    length: Any  # an int or a 0-d tensor
+    item: Callable[[Any], Any]  # takes an int or a 0-d tensor that is in range
+
+
+class Source(ABC):
+    """An iterator that the graph advances."""
+
+    @abstractmethod
+    def advance(self) -> tuple[Tensor, Callable[[], Tensors]]:
+        """The test that there was an item, and a function that gives its tensors if so."""
+
+    @abstractmethod
+    def build(self, tensors: Tensors) -> Any:
+        """The item that is made of these tensors."""
+
+
 class Backend(ABC):
     name: str
     packages: frozenset[str]  # top-level packages whose code is called as it is
     default_dtypes: Mapping[type, str]  # for Python's bool, int and float
     calls_host = True  # whether `host_call` works
     roll_from = 32  # trips from which a loop with no traced exit is put in the graph, for speed
+    skips_untaken = False  # whether `cond` and `while_loop` never run a path that is not taken
+    stops_at_failure = False  # whether `stop_if` works; if not, `check` is used
+    slices_by_data = False  # whether a slice of a tensor may have traced bounds
+    composites: tuple[type, ...] = ()  # immutable values that `split` takes apart
+    references: tuple[type, ...] = ()  # variables that are not tensors: `snapshot` reads them
+    streams: tuple[type, ...] = ()  # iterables that `source` opens
 
     @abstractmethod
     def is_tracing(self) -> bool:
@@ -89,15 +134,11 @@ class Backend(ABC):
         """Call `function` exactly once, on new tensors of these types, and record it."""
 
     @abstractmethod
-    def cond(
-        self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
-    ) -> Tensors:
+    def cond(self, test: Tensor, then: Body, otherwise: Body) -> Tensors:
         """Both functions give the same types, and may be called any number of times."""
 
     @abstractmethod
-    def while_loop(
-        self, body: Callable[[Tensors], Tensors], state: Tensors, bound: int | None
-    ) -> Tensors:
+    def while_loop(self, body: Body, state: Tensors, bound: int | None) -> Tensors:
         """Run `while state[0]: state = body(state)`. `bound` is a known limit on the trips."""
 
     @abstractmethod
@@ -127,7 +168,7 @@ class Backend(ABC):
 
     # The rest have defaults.
 
-    def repeat(self, body: Callable[[Tensors], Tensors], state: Tensors, trips: int) -> Tensors:
+    def repeat(self, body: Body, state: Tensors, trips: int) -> Tensors:
         """A `while_loop` that is known to run exactly `trips` times."""
         return self.while_loop(body, state, trips)
 
@@ -172,6 +213,44 @@ class Backend(ABC):
     def length(self, tensor: Tensor) -> Any:
         """The size of the first axis: an int, or a 0-d tensor where it is not known yet."""
         return len(tensor)
+
+    def rows(self, value: Any) -> Rows | None:
+        """For a value whose loops belong in the graph. By default a tensor's rows are `take`n."""
+        return None
+
+    def source(self, stream: Any) -> Source:
+        """Start to iterate over one of `streams`."""
+        raise NotImplementedError
+
+    def list_spec(self, row: Spec) -> Spec | None:
+        """The type of a tensor that holds any number of rows, if the framework has one.
+
+        `convert` makes an empty one from 0, `take` reads it, and `put` at its end lengthens it.
+        """
+        return None
+
+    def stop_if(self, test: Tensor | bool, message: str) -> None:
+        """Fail at run time if `test` holds: after every earlier effect, and before any later.
+
+        The message may show traced values: see `text.take_apart` and `text.without_values`.
+        """
+        raise NotImplementedError
+
+    def attribute(self, tensor: Tensor, name: str) -> Any:
+        """An attribute that converted code reads from a traced tensor."""
+        return getattr(tensor, name)
+
+    def rejects_none(self, error: BaseException) -> bool:
+        """Whether `error` says that an operand is None, which it may be on some paths only."""
+        return False
+
+    def storage(self, value: Any) -> Any:
+        """The list or dict behind one of the framework's wrappers; otherwise `value`."""
+        return value
+
+    def manages(self, value: object) -> bool:
+        """Whether what the framework writes to `value` while tracing stands on every path."""
+        return False
 
     def as_shown(self, array: Any, spec: Spec) -> Any:
         """A NumPy array that prints as the framework's eager tensor would."""
@@ -218,37 +297,58 @@ class Backend(ABC):
         return callee
 
 
-_BUILT_IN = {name: f"stagelift.backends.{name}.backend" for name in ("jax", "torch")}
+# A back end loads only once the user has imported its framework, which is its key here and the
+# name of its entry point.
+_BUILT_IN = {n: f"stagelift.backends.{n}.backend:BACKEND" for n in ("jax", "torch", "tensorflow")}
+ENTRY_POINTS = "stagelift.backends"
 _backends: list[Backend] = []
 _modules_seen = 0
 
 
 def register_backend(backend: Backend) -> None:
-    """Make `backend` stage converted code whenever its framework is tracing."""
+    """Make `backend` stage converted code whenever its framework is tracing.
+
+    It is asked before those that are known already, and replaces one of the same name.
+    """
+    if not isinstance(backend, Backend):
+        raise TypeError(f"register_backend takes an instance of Backend, not {backend!r}")
     _backends[:] = [backend, *(other for other in _backends if other.name != backend.name)]
 
 
 def tracing_backend() -> Backend | None:
-    if len(sys.modules) != _modules_seen:
-        _load_backends()
     for backend in _backends:
         if backend.is_tracing():
             return backend
-    return None
+    if len(sys.modules) == _modules_seen:
+        return None
+    return next((backend for backend in _load_backends() if backend.is_tracing()), None)
 
 
 def adapt_module(module: Any, convert: Callable[[Any], Any]) -> Any:
     if type(module) is FunctionType:
         return None
-    _load_backends()
-    adapted = (backend.adapt_module(module, convert) for backend in _backends)
+    backends = itertools.chain(list(_backends), _load_backends())
+    adapted = (backend.adapt_module(module, convert) for backend in backends)
     return next((found for found in adapted if found is not None), None)
 
 
-def _load_backends() -> None:
-    """A back end loads only once the user has imported its framework."""
+def _load_backends() -> Iterator[Backend]:
+    """Load one at a time, so that a trace by a built-in one never waits for the search."""
     global _modules_seen
-    for framework, module in _BUILT_IN.items():
-        if framework in sys.modules and all(known.name != framework for known in _backends):
-            _backends.append(import_module(module).BACKEND)
+    for find in (_BUILT_IN.items, _installed):
+        for framework, place in find():
+            if framework in sys.modules:
+                backend = resolve_name(place)
+                if not isinstance(backend, Backend):
+                    raise TypeError(f"the entry point {place} is not an instance of Backend")
+                if all(known.name != backend.name for known in _backends):
+                    _backends.append(backend)
+                    yield backend
     _modules_seen = len(sys.modules)
+
+
+@functools.cache
+def _installed() -> list[tuple[str, str]]:
+    from importlib.metadata import entry_points  # slow to import
+
+    return [(point.name, point.value) for point in entry_points(group=ENTRY_POINTS)]

@@ -28,6 +28,7 @@ from stagelift.runtime.session import (
     Staged,
     current,
     local,
+    read,
     refuse,
 )
 
@@ -119,8 +120,9 @@ def _finished(
 
 def _reachable(value: Any, backend: Backend) -> list[Any]:
     found, seen = [value], {id(value)}
+    closed = Staged, *backend.references, *backend.streams
     for item in found:
-        if len(found) < _SEARCH and not backend.is_tensor(item) and not isinstance(item, Staged):
+        if len(found) < _SEARCH and not backend.is_tensor(item) and not isinstance(item, closed):
             for child in itertools.islice(host.inside(item), _SEARCH):
                 if type(child) not in IMMUTABLE and id(child) not in seen:
                     seen.add(id(child))
@@ -135,8 +137,10 @@ def _is_tensor(value: Any) -> bool:
 def _is_users(value: Any) -> bool:
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
+    backend = current().backend
     has_state = kind in (list, dict) or package not in ("builtins", "numpy")
-    return has_state and not _is_tensor(value) and not issubclass(kind, type)
+    closed = issubclass(kind, (type, *backend.references, *backend.streams))
+    return has_state and not (closed or _is_tensor(value)) and backend.storage(value) is value
 
 
 def _cells(value: Any) -> list[Slot]:
@@ -190,6 +194,9 @@ class Settler:
     def _collapse(self, choice: "choices.Choice", label: str) -> Any:
         """A path that has no value to give fails when it is taken."""
         options, origin = choices.options_of(choice), choice._origin
+        references = current().backend.references
+        if self.strict and any(issubclass(type(value), references) for _, value in options):
+            return self.settle(choices.dispatch(choice, read), label)
         valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
         if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
             valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued

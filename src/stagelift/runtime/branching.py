@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from stagelift.runtime import choices, forms, layout, numbers, regions, sequences
-from stagelift.runtime.backend import Spec, Tensor, Tensors
+from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
 from stagelift.runtime.journal import ABSENT, Slot
 from stagelift.runtime.session import (
     NoValue,
@@ -42,7 +42,9 @@ def touch(value: T) -> T:
     """Call before anything may change `value`."""
     session = local.session
     if session is not None and session.journal and not session.backend.is_tensor(value):
-        session.journal.touch(value)
+        if (stored := session.backend.storage(value)) is not value:
+            session.wrapped[id(stored)] = stored
+        session.journal.touch(stored)
     return value
 
 
@@ -163,9 +165,9 @@ def _emit(
     wanted = [i for i, output in enumerate(outputs) if output is None]
     graphs = [arm.graph for arm in arms if arm.graph is not None]
 
-    def finish(side: int, replay: Callable[[Any], Tensors], skip_unused: bool) -> Tensors:
+    def finish(side: int, replayed: Tensors, skip_unused: bool = False) -> Tensors:
         arm = arms[side]
-        resolve = arm.resolver(arm.tensors if arm.graph is None else replay(arm.graph))
+        resolve = arm.resolver(arm.tensors if arm.graph is None else replayed)
         return [
             None
             if skip_unused and sides[side][i] is None
@@ -174,18 +176,17 @@ def _emit(
         ]
 
     if not graphs or backend.prefers_select(graphs, [specs[i] for i in wanted]):
-        if_true = finish(0, lambda graph: backend.speculate(graph, test, True), True)
-        if_false = finish(1, lambda graph: backend.speculate(graph, test, False), True)
+        if_true, if_false = (
+            finish(i, backend.speculate(arm.graph, test, i == 0) if arm.graph else [], True)
+            for i, arm in enumerate(arms)
+        )
         results = [
             b if a is None else a if b is None or a is b else backend.apply("where", test, a, b)
             for a, b in zip(if_true, if_false, strict=True)
         ]
     else:
-        results = backend.cond(
-            test,
-            lambda: finish(0, lambda graph: graph([]), False),
-            lambda: finish(1, lambda graph: graph([]), False),
-        )
+        bodies = (Body(arm.graph, functools.partial(finish, i)) for i, arm in enumerate(arms))
+        results = backend.cond(test, *bodies)
     for i, result in zip(wanted, results, strict=True):
         outputs[i] = backend.convert(result, specs[i])
     return outputs

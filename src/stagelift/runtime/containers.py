@@ -44,6 +44,8 @@ def is_mutable(value: object) -> bool:
     """Whether a copy of `value` could be told from it by writing to one of them."""
     if isinstance(value, tuple | str | slice | Content | Raised | MethodType):
         return False
+    if issubclass(type(value), current().backend.composites):
+        return False
     frozen = dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
     return not frozen
 
@@ -71,11 +73,13 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
     if kind is MethodType:
         key = Structure(kind, None, value.__func__)
         return Parts(key, [value.__self__], lambda c: MethodType(value.__func__, c[0]))
+    backend = current().backend
     if isinstance(value, dict | list | deque):
-        return (kind is not dict and current().backend.split(value)) or _split_collection(value)
+        own = kind is not dict and backend.split(value)
+        return own or _split_collection(backend.storage(value))
     if native_base(value) in (object, SimpleNamespace) and kind is not object:
-        return current().backend.split(value) or _split_object(value)
-    return current().backend.split(value)
+        return backend.split(value) or (None if backend.manages(value) else _split_object(value))
+    return backend.split(value)
 
 
 def _split_collection(value: Any) -> Parts:

@@ -2,7 +2,8 @@
 
 One that a handler can catch becomes state (`Session.raised`) that guards the code after it.
 Any other becomes an error code, which is checked once, when the converted function returns.
-Until then the graph runs on, with its effects masked and its loops stopped.
+Until then the graph runs on, with its effects masked and its loops stopped. A back end that can
+stop a graph on the spot does that instead.
 """
 
 import dis
@@ -25,6 +26,7 @@ from stagelift.runtime.session import (
     here,
     is_framework,
     is_own,
+    is_staged,
     locate,
     negate,
     refuse,
@@ -55,6 +57,9 @@ def fail(test: Any, error: BaseException, location: Location | None) -> None:
         return
     raised = containers.Raised(error, location or here())
     session.failures.append(raised)
+    if session.backend.stops_at_failure:
+        failing = both(session.active(), known or test)
+        return session.backend.stop_if(failing, _worded(raised, _said(error)))
     code = len(session.failures)
     if host.holds_staged(raised):
         session.regions[-1].shown[code] = raised
@@ -143,7 +148,7 @@ def is_fault(error: BaseException) -> bool:
     if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
         return False  # A value is None on some paths, which no input may take.
     if is_framework(frame):
-        return True
+        return not current().backend.rejects_none(error)
     if dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
         return False
     if isinstance(error, NameError):
@@ -219,14 +224,24 @@ class Report:
     text: str
     finish: Callable[[list[Any]], "containers.Raised"] | None
     operands: slice
+    location: Location | None
 
     def __call__(self, *operands: Any) -> str:
         return _message(self.finish(list(operands[self.operands]))) if self.finish else self.text
 
 
 def _message(raised: "containers.Raised") -> str:
+    return _worded(raised, text.without_values(str(raised.error)))
+
+
+def _said(error: BaseException) -> str:
+    if not any(map(is_staged, error.args)):
+        return str(error)
+    return text.defer(str, error.args if len(error.args) > 1 else error.args[0])
+
+
+def _worded(raised: "containers.Raised", said: str) -> str:
     error, location = raised.error, raised.location
-    said = text.without_values(str(error))
     heading = f"{type(error).__name__}: {said}" if said else type(error).__name__
     return f"{heading} (raised at {location}, line {location.line})" if location else heading
 
@@ -240,7 +255,7 @@ def check(region: Region, outputs: Tensors) -> Tensors:
     for code, raised in enumerate(session.failures, 1):
         tensors, finish = host.to_host(region.shown[code]) if code in region.shown else ([], None)
         span = slice(len(operands), len(operands) + len(tensors))
-        reports.append(Report(_message(raised), finish, span))
+        reports.append(Report(_message(raised), finish, span, raised.location))
         operands += tensors
     code = session.scalar(region.failure) if type(region.failure) is int else region.failure
     if (active := session.active()) is not True:

@@ -4,6 +4,7 @@
 `layout.py` turns a value into a form's tensors and back.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -63,7 +64,7 @@ class Run:
 
     value: Any
     element: "Form"
-    capacity: int
+    capacity: Any  # an int, or infinity for elements that are kept in list tensors
     growth: int = 0  # by how much one trip of the loop can lengthen it
 
 
@@ -76,8 +77,12 @@ class Segment(Staged):
 
     __slots__ = ("buffers", "capacity", "element", "length")
 
-    def __init__(self, element: Form, buffers: list[Tensor], length: Any, capacity: int) -> None:
+    def __init__(self, element: Form, buffers: list[Tensor], length: Any, capacity: Any) -> None:
         self.element, self.buffers, self.length, self.capacity = element, buffers, length, capacity
+
+    @property
+    def grows(self) -> bool:
+        return bool(self.capacity == math.inf)
 
     def used_whole(self, *_: object) -> NoReturn:
         raise refuse(
@@ -307,7 +312,9 @@ class Joiner:
                 element = self.join(element, form)
             old = a.children[-1] if len(mine) == 1 else None
             growth = old.growth if isinstance(old, Run) else 0
-            if not self.in_loop:
+            if has_list_tensors():
+                capacity = math.inf
+            elif not self.in_loop:
                 capacity = max(capacity, wanted)
             elif wanted - capacity > growth:
                 if self.trips is None:
@@ -343,6 +350,11 @@ _UNBOUNDED_LIST = (
     "bound the loop with `stagelift.loop_options(max_iterations=...)` as its first statement, "
     "or keep a running total in place of the list."
 )
+
+
+def has_list_tensors() -> bool:
+    session = current()
+    return session.backend.list_spec(session.scalar_spec(int)) is not None
 
 
 def _holds(spec: Spec, number: Scalar) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stagelift.runtime import choices, containers, forms, layout, numbers, sequences, text
+from stagelift.runtime import choices, containers, forms, layout, numbers, sequences, streams, text
 from stagelift.runtime.backend import Spec, Tensors
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
 from stagelift.runtime.session import Staged, current, local, refuse
@@ -50,12 +50,13 @@ def holds_staged(value: Any, budget: int = 100_000) -> bool:
     if local.session is None:
         return False
     is_traced, pending, seen = local.session.backend.is_traced, [value], set[int]()
+    stand_ins = Staged, streams.Stream, *local.session.backend.streams
     for item in pending:
         kind = type(item)
         if kind in IMMUTABLE:
             if kind is str and text.is_deferred(item):
                 return True
-        elif kind is containers.Raised or not (issubclass(kind, Staged) or is_traced(item)):
+        elif kind is containers.Raised or not (issubclass(kind, stand_ins) or is_traced(item)):
             if kind is text.Text or (kind is sequences.Cursor and _is_traced_cursor(item)):
                 return True
             if id(item) not in seen and len(pending) < budget:
@@ -94,6 +95,8 @@ def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
         return partial(_chosen, [_plan(option, tensors, shown) for _, option in options])
     if sequences.has_segment(value):
         size, stacked = sequences.length(value), layout.stack(value)
+        if stacked.grows:
+            return _plan_growing(stacked, tensors, shown)
         items = [sequences.over([stacked]).item(i) for i in range(stacked.capacity)]  # type: ignore[union-attr]
         both = _plan((size, items), tensors, shown)
         return lambda arrays: (pair := both(arrays))[1][: pair[0]]
@@ -104,6 +107,21 @@ def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
         return lambda arrays: fixed
     plans = [_plan(child, tensors, shown) for child in parts.children]
     return lambda arrays: parts.rebuild([plan(arrays) for plan in plans])
+
+
+def _plan_growing(segment: "forms.Segment", tensors: Tensors, shown: bool) -> Finish:
+    """A list tensor arrives as the array of its rows."""
+    row = [layout.realize(None, spec) for spec in layout.specs(segment.element)]
+    example = layout.build(segment.element, iter(row), layout.Origin("an item", None))
+    wanted, finish = to_host(example, shown)
+    columns = [[id(leaf) for leaf in row].index(id(tensor)) for tensor in wanted]
+    tensors += [segment.length, *segment.buffers]
+
+    def rebuild(arrays: Iterator[Any]) -> list[Any]:
+        size, *buffers = itertools.islice(arrays, 1 + len(row))
+        return [finish([buffers[column][i] for column in columns]) for i in range(size)]
+
+    return rebuild
 
 
 def _chosen(plans: list[Finish], arrays: Iterator[Any]) -> Any:

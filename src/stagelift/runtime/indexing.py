@@ -14,6 +14,7 @@ from stagelift.runtime import (
     containers,
     failures,
     forms,
+    growing,
     layout,
     numbers,
     sequences,
@@ -68,6 +69,8 @@ def reader(items: Sequence[Any]) -> Callable[[Any], Any]:
     def read(index: Any) -> Any:
         if type(index) is int and not whole:
             return items[index]
+        if growing.grows(items):
+            return growing.item(items, index)
         try:
             stacked = layout.stack(items) if whole or all(map(is_data, items)) else None
         except forms.Mismatch:
@@ -76,9 +79,7 @@ def reader(items: Sequence[Any]) -> Callable[[Any], Any]:
             if whole:
                 next(item for item in items if type(item) is forms.Segment).used_whole()
             return _choice([(branching.truth(index == i), item) for i, item in enumerate(items)])
-        at = numbers.tensor_of(index, int)
-        rows = (current().backend.take(buffer, at) for buffer in stacked.buffers)
-        return layout.build(stacked.element, rows, layout.Origin("an item", here()))
+        return growing.element(stacked, numbers.tensor_of(index, int))
 
     return read
 
@@ -100,6 +101,8 @@ def _for_framework(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(_for_framework, key))
     if type(key) is slice and _traced_part(key):
+        if current().backend.slices_by_data:
+            return slice(*map(_for_framework, (key.start, key.stop, key.step)))
         raise refuse(
             "a slice has a bound that depends on a traced value, and so its shape would too",
             "index with `start + arange(size)` for a fixed size, or use a mask.",
@@ -222,7 +225,8 @@ def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     stacked, backend = layout.stack([*items, value]), current().backend
     last = (numbers.Number(stacked.length, int) - 1).tensor
     at = numbers.tensor_of(index, int)
-    buffers = [backend.put(b, at, backend.take(b, last))[:-1] for b in stacked.buffers]
+    buffers = [backend.put(b, at, backend.take(b, last)) for b in stacked.buffers]
+    buffers = buffers if stacked.grows else [buffer[:-1] for buffer in buffers]
     items[:] = [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)]
 
 

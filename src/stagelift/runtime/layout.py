@@ -1,5 +1,6 @@
 """Lays a value out as the flat tensors of a form, and builds a value from them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagelift.errors import Location
-from stagelift.runtime import choices, containers, forms, numbers, plain
+from stagelift.runtime import choices, containers, forms, growing, numbers, plain
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.journal import ABSENT, Content, Journal, children, same_value
 from stagelift.runtime.session import current, refuse
@@ -44,9 +45,14 @@ def specs(form: "forms.Form") -> list[Spec]:
         test = session.scalar_spec(bool)
         return [spec for option in form.forms for spec in (test, *specs(option))]
     if isinstance(form, forms.Run):
-        rows = [s._replace(shape=(form.capacity, *s.shape)) for s in specs(form.element)]
-        return [*rows, session.scalar_spec(int)]
+        buffers = [_buffer_spec(row, form.capacity) for row in specs(form.element)]
+        return [*buffers, session.scalar_spec(int)]
     return []
+
+
+def _buffer_spec(row: Spec, capacity: Any) -> Spec:
+    unbounded = current().backend.list_spec(row) if capacity == math.inf else None
+    return unbounded or row._replace(shape=(capacity, *row.shape))
 
 
 def leaves(source: "forms.Form", target: "forms.Form") -> list[Any]:
@@ -123,8 +129,10 @@ def _fits(source: "forms.Form", target: "forms.Form") -> bool:
     if isinstance(target, forms.Array):
         if not isinstance(a, forms.Scalar | forms.Array):
             return False
-        shape = a.spec.shape if isinstance(a, forms.Array) else ()
-        return bool(current().backend.common_spec(target.spec, target.spec._replace(shape=shape)))
+        session = current()
+        spec = a.spec if isinstance(a, forms.Array) else session.scalar_spec(a.kind)
+        common = session.backend.common_spec(target.spec, spec)
+        return common is not None and common.shape == target.spec.shape
     return (
         isinstance(a, forms.Node)
         and isinstance(target, forms.Node)
@@ -195,8 +203,8 @@ def _run_leaves(tail: list["forms.Form"], target: "forms.Run") -> list[Any]:
             yield realize(leaves(forms.Same(value), target.element)[column], rows[column])
 
     def pack(column: int, resolve: Resolve) -> Tensor:
-        spec = rows[column]._replace(shape=(target.capacity, *rows[column].shape))
-        if all(type(piece) is list for piece in pieces):
+        spec, grows = _buffer_spec(rows[column], target.capacity), target.capacity == math.inf
+        if not grows and all(type(piece) is list for piece in pieces):
             stacked = [realize(piece[column], rows[column], resolve) for piece in pieces]
             filled = backend.apply("stack", stacked) if stacked else None
             return _padded(filled, len(stacked), spec)
@@ -204,6 +212,9 @@ def _run_leaves(tail: list["forms.Form"], target: "forms.Run") -> list[Any]:
         for count, piece in enumerate(pieces):
             if type(piece) is list:
                 new = [realize(piece[column], rows[column], resolve)]
+            elif grows:
+                buffer = with_segment(buffer, count, column, resolve)
+                continue
             elif count == 0 and _aligned(piece.element, target.element):
                 buffer = _padded(resolve(piece.buffers[column]), piece.capacity, spec)
                 continue
@@ -214,7 +225,17 @@ def _run_leaves(tail: list["forms.Form"], target: "forms.Run") -> list[Any]:
             for i, row in enumerate(new):
                 index = backend.apply("add", start, session.scalar(i)) if i else start
                 buffer = backend.put(buffer, index, row)
-        return buffer
+        return realize(None, spec) if buffer is None else buffer
+
+    def with_segment(buffer: Tensor, count: int, column: int, resolve: Resolve) -> Tensor:
+        old, spec = pieces[count], _buffer_spec(rows[column], math.inf)
+        if count == 0 and _aligned(old.element, target.element):
+            if specs(old.element)[column].dtype == rows[column].dtype:
+                return resolve(old.buffers[column])
+        buffers = list(map(resolve, old.buffers))
+        segment = forms.Segment(old.element, buffers, resolve(old.length), old.capacity)
+        buffer = realize(None, spec) if buffer is None else buffer
+        return growing.extended(buffer, position(count, resolve), segment, target.element, column)
 
     buffers = [Lazy(lambda resolve, i=i: pack(i, resolve)) for i in range(len(rows))]  # type: ignore[misc]
     return [*buffers, Lazy(lambda resolve: position(len(pieces), resolve))]
@@ -344,7 +365,10 @@ def stack(values: list[Any]) -> "forms.Segment":
     element, joiner = forms.NOTHING, forms.Joiner(set())
     for form in elements:
         element = joiner.join(element, form)
-    run = forms.Run(ABSENT, element, capacity)
+    regular = all(isinstance(size, int) for spec in specs(element) for size in spec.shape)
+    run = forms.Run(
+        ABSENT, element, capacity if regular or not forms.has_list_tensors() else math.inf
+    )
     packed = map(realize, _run_leaves(node.children, run), specs(run))
     result: forms.Segment = build(run, packed, Origin("an element", None))
     return result

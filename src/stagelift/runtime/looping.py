@@ -2,19 +2,25 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagelift.runtime import branching, choices, forms, layout, numbers, regions
-from stagelift.runtime.backend import Tensors
+from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
 from stagelift.runtime.journal import ABSENT, UNBOUND, Slot
 from stagelift.runtime.regions import FAILURE, RESULT, Need, Outcome, Variables
-from stagelift.runtime.session import NoValue, Region, both, current, here, refuse, unfailed
+from stagelift.runtime.session import NoValue, Region, both, current, here, negate, refuse, unfailed
 
 MAX_PASSES = 24
 
 
+class LoopOptions(NamedTuple):
+    max_iterations: Any = None  # an int, which may be traced
+    unroll: bool | None = None
+    invariants: Sequence[tuple[Tensor, Spec]] = ()  # types to start from, for first values
+
+
 class LoopVariables(Variables):
-    counters: Sequence[Slot] = ()  # numbers that every trip surely changes
+    counters: Sequence[Slot] = ()  # numbers, and tuples of tensors, that every trip surely changes
 
     def need_at_start(self, slot: Slot) -> Need:
         return Need.LIVE
@@ -35,6 +41,7 @@ class Loop:
     exact: bool = False  # it makes `bound` trips unless something stops it
     may_stop: bool = False  # set by `step`, when an exit is traced
     may_promote: Callable[[Any], bool] = lambda key: True
+    invariants: Sequence[tuple[Tensor, Spec]] = ()
 
     def run(self, go: Any, may_peel: bool = True) -> None:
         if go is False:
@@ -67,7 +74,11 @@ class Loop:
             if self.variables.need_at_start(slot) is Need.DEAD:
                 continue
             if isinstance(form, forms.Array) and session.backend.is_tensor(form.value):
-                guess[slot] = forms.Array(ABSENT, form.spec, form.blurred)
+                given = (spec for tensor, spec in self.invariants if tensor is form.value)
+                spec = session.backend.common_spec(form.spec, next(given, form.spec))
+                guess[slot] = forms.Array(ABSENT, spec or form.spec, form.blurred)
+            elif isinstance(form, forms.Node) and slot in self.variables.counters:
+                guess[slot] = forms.describe(form.value, session.new_journal())
             elif isinstance(form, forms.Scalar) and (
                 slot in self.variables.counters
                 or slot.label in known
@@ -183,11 +194,11 @@ class Loop:
         later = [leaf for f, _, after in state.values() for leaf in layout.leaves(after, f)]
         later.insert(0, False if result.value is ABSENT else numbers.test_of(result.value))
 
-        def body(tensors: Tensors) -> Tensors:
-            assert outcome.graph is not None
-            resolve = outcome.resolver(outcome.graph(list(tensors[:read])))
+        def finish(replayed: Tensors) -> Tensors:
+            resolve = outcome.resolver(replayed)
             return [layout.realize(*pair, resolve) for pair in zip(later, specs, strict=True)]
 
+        body = Body(outcome.graph, finish, read)
         start = list(map(layout.realize, [both(go, session.active()), *first], specs))
         stops = self.may_stop or FAILURE in state or session.raised in state
         if self.exact and self.bound is not None and go is True and not stops:
@@ -206,6 +217,21 @@ class Loop:
         regions.commit(values)
         if result.value is ABSENT and go is True:
             raise NoValue
+
+
+def search(size: Any, matches: Callable[[Any], Any]) -> Any:
+    """`any(matches(i) for i in range(size))`, for a traced size."""
+    position, found = regions.variable("a position", 0), regions.variable("a match", False)
+    variables = LoopVariables()
+    variables.slots = variables.counters = position, found
+
+    def step() -> Any:
+        regions.write(found, matches(position.get()))
+        regions.write(position, position.get() + 1)
+        return both(negate(branching.truth(found.get())), branching.truth(position.get() < size))
+
+    Loop(step, variables, search).run(branching.truth(size > 0))
+    return found.get()
 
 
 def _abstract(form: forms.Scalar) -> forms.Scalar:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagelift.runtime import failures, text
 from stagelift.runtime.backend import Spec, Tensor
-from stagelift.runtime.session import Staged, both, current, either, negate, refuse
+from stagelift.runtime.session import Staged, both, current, either, negate, read, refuse
 
 KINDS = (bool, int, float)
 SMALL_STEP = 4096  # a counter that steps by no more than this is not checked for overflow
@@ -219,7 +219,8 @@ def from_test(test: Any) -> Any:
 def is_symbol(value: object) -> bool:
     """Whether `value` is a framework's own stand-in for a Python number, such as a size."""
     backend = current().backend
-    return not backend.is_tensor(value) and backend.is_traced(value)
+    traced = not backend.is_tensor(value) and backend.is_traced(value)
+    return traced and not isinstance(value, backend.references)
 
 
 def scalar_of(tensor: Tensor) -> Number:
@@ -228,7 +229,7 @@ def scalar_of(tensor: Tensor) -> Number:
     session.has_staged = True
     spec = session.backend.spec(tensor)
     kind = dtype_kind(spec.dtype)
-    if kind is None or any(size != 1 for size in spec.shape):
+    if kind is None or any(size != 1 for size in spec.shape if isinstance(size, int)):
         raise refuse(
             f"a traced {spec} is used as one Python number",
             "reduce it to a single real element first.",
@@ -324,6 +325,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
 def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     backend = current().backend
     number, other = (left, right) if type(left) is Number else (right, left)
+    other = read(other)
     if isinstance(other, np.ndarray | np.generic):
         other = backend.convert(other, backend.spec(other))
     elif isinstance(other, complex):

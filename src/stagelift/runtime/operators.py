@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stagelift.runtime import branching, choices, forms, host, numbers, sequences, text
+from stagelift.runtime import branching, choices, forms, host, looping, numbers, sequences, text
 from stagelift.runtime.journal import IMMUTABLE
 from stagelift.runtime.session import Staged, current, is_staged, local, negate, refuse
 
@@ -116,7 +116,9 @@ def in_(item: Any, container: Any) -> Any:
         steps, rest = divmod(number - container.start, container.step)
         return (rest == 0) & (steps >= 0) & (steps < sequences.length(container))
     if cursor := sequences.over(container):
-        rows = range(cursor.bound or 0)
+        if cursor.bound is None:
+            return looping.search(cursor.length, lambda i: as_bool(equal(cursor.item(i), item)))
+        rows = range(cursor.bound)
         tests = ((i < cursor.length) & as_bool(equal(cursor.item(i), item)) for i in rows)
         return numbers.from_test(_first(map(branching.truth, tests)))
     if isinstance(container, list | tuple | dict | set | frozenset):

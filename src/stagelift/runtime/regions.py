@@ -60,6 +60,7 @@ class Outcome:
         if inputs is None:
             self._run(body, [], variables)
         else:
+            region.is_traced = True
             self.graph = current().backend.trace(lambda t: self._run(body, t, variables), inputs)
 
     def _run(
@@ -174,6 +175,13 @@ def write(slot: Slot, value: Any) -> None:
         journal.watch(slot)
     else:
         current().written[slot] = None
+    if type(slot) is ContentSlot and forms.Segment in map(type, value.values):
+        if type(slot.holder) is not list or id(slot.holder) in current().wrapped:
+            raise refuse(
+                "the length of a list depends on a traced value, but it is a subclass of `list` "
+                "or a module's attribute, which code that is not converted reads",
+                "collect the items in a plain, local list.",
+            )
     if type(value) is choices.Choice and isinstance(slot, EntrySlot):
         current().interpret_all = True  # Only staged code checks that an attribute is there.
     slot.set(value)

@@ -4,12 +4,12 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from stagelift.runtime import branching, choices, failures, forms, indexing, numbers
+from stagelift.runtime import branching, choices, failures, forms, indexing, numbers, streams
 from stagelift.runtime.session import Staged, current, is_staged, refuse
 
 
@@ -83,6 +83,7 @@ class Cursor:
     is_counting: bool = False  # its items take no memory
     has_rows: bool = False  # of a tensor
     lists: list[Any] = field(default_factory=list)  # that the loop must not change
+    wants_graph: bool = False  # the framework's users expect this loop to be staged
 
     def __iter__(self) -> "Cursor":
         return self
@@ -105,7 +106,7 @@ class Cursor:
         skip, size = self.position, self.length
         item = (lambda index: self.item(index + skip)) if skip else self.item
         size = size - skip if skip and size is not None else size
-        return Cursor(size, item, 0, self.is_counting, self.has_rows, self.lists)
+        return replace(self, length=size, item=item, position=0)
 
 
 def has_segment(value: Any) -> bool:
@@ -122,10 +123,15 @@ def length(value: Any) -> Any:
             numbers.Number(v.length, int, (0, v.capacity)) if type(v) is forms.Segment else 1
             for v in value
         )
-    if is_staged(value) and current().backend.is_tensor(value):
-        size = current().backend.length(value)
-        return numbers.scalar_of(size) if is_staged(size) else size
+    if streams.is_stream(value) or (is_staged(value) and current().backend.is_tensor(value)):
+        return _size(current().backend.length(value))
     return len(value)
+
+
+def _size(size: Any) -> Any:
+    if not is_staged(size):
+        return size
+    return numbers.Number(numbers.scalar_of(size).tensor, int, (0, math.inf))
 
 
 def over(value: Any) -> Cursor | None:
@@ -135,6 +141,12 @@ def over(value: Any) -> Cursor | None:
         return Cursor(value.length, value.item, is_counting=True)
     if has_segment(value):
         return Cursor(length(value), indexing.reader(value), lists=[value])
+    if rows := backend.rows(value):
+
+        def item(index: Any) -> Any:
+            return rows.item(index if type(index) is int else numbers.tensor_of(index, int))
+
+        return Cursor(_size(rows.length), item, has_rows=True, wants_graph=True)
     if backend.is_traced(value) and backend.spec(value).shape:
         return Cursor(length(value), lambda index: indexing.row(value, index), has_rows=True)
     return None
@@ -147,7 +159,7 @@ def backwards(cursor: Cursor) -> Cursor:
     def item(index: Any) -> Any:
         return cursor.item(_stepped(last, -1, index, (low, high)))
 
-    return Cursor(cursor.length, item, 0, cursor.is_counting, cursor.has_rows, cursor.lists)
+    return replace(cursor, item=item, position=0)
 
 
 def counting(start: Any = 0, step: Any = 1) -> Cursor:
@@ -219,6 +231,7 @@ def _zipped(described: list[Cursor | None]) -> Cursor | None:
         all(part.is_counting for part in parts),
         any(part.has_rows for part in parts),
         [whole for part in parts for whole in part.lists],
+        any(part.wants_graph for part in parts),
     )
 
 
@@ -228,9 +241,12 @@ def iterable(value: Any) -> Any:
         value = choices.dispatch(value, lambda option: list(iterable(option)))
     if isinstance(value, np.ndarray | str | dict | range | tuple):
         return value
+    if streams.is_stream(value):
+        return streams.Stream(current().backend.source(value))
     for source in sources(value):
         check_advance(source)
-    return over(value) or value
+    cursor = over(value)
+    return value if cursor is None else cursor
 
 
 def sources(iterator: Any) -> Iterator[Any]:

@@ -38,6 +38,7 @@ class Region:
     test: Tensor = None
     taken_if: bool = True
     is_loop: bool = False
+    is_traced: bool = False  # as a graph of its own
     # The first run-time failure so far: 0 or a tensor, and the values that messages show.
     failure: Any = 0
     shown: dict[int, Any] = field(default_factory=dict)
@@ -59,10 +60,12 @@ class Session:
         self.loop_guesses: dict[Hashable, Any] = {}
         self.copies: list[Any] = []
         self.blurred: dict[int, Tensor] = {}  # tensors that are Python numbers on some path
+        self.wrapped: dict[int, object] = {}  # lists that the framework's wrappers read natively
         self.generators: dict[int, Any] = {}
         self.on_host: dict[int, tuple[object, Location | None]] = {}
         self.has_effects = False
-        self.sees_tensors = False  # until then, no traced value can reach a callee
+        # Until then, no traced value can reach a callee. A global stream needs no call to do so.
+        self.sees_tensors = bool(backend.streams)
         self.has_staged = False
         self.written: dict[Slot, None] = {}  # outside every region, by merging
         self.rolling = 0  # inside a loop that is rolled only for speed
@@ -159,7 +162,7 @@ class Session:
         result: Any = True
         for region in reversed(self.regions):
             result = both(result, unfailed(region.failure))
-            if region.test is not None:
+            if region.test is not None and not (region.is_traced and self.backend.skips_untaken):
                 result = both(result, region.test if region.taken_if else negate(region.test))
             if region.is_loop:  # Its test includes everything around it.
                 break
@@ -191,6 +194,12 @@ def is_staged(value: object) -> bool:
     if isinstance(value, Staged):
         return True
     return local.session is not None and local.session.backend.is_traced(value)
+
+
+def read(value: Any) -> Any:
+    """What a reference, such as a variable of the framework, holds now; otherwise `value`."""
+    backend = current().backend
+    return backend.snapshot(value) if issubclass(type(value), backend.references) else value
 
 
 # A test is a Python bool or a 0-d bool tensor.

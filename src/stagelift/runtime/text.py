@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from stagelift.runtime.backend import Parts
-from stagelift.runtime.session import current, refuse
+from stagelift.runtime.session import current, read, refuse
 
 # A placeholder is made of Unicode non-characters, and so survives `+`, `join` and f-strings.
 _OPEN = "\ufdd0"
@@ -55,7 +55,7 @@ for _name in ("ljust", "rjust", "center", "zfill", "upper", "lower", "strip", "r
 def defer(function: Callable[..., str], *arguments: Any) -> Text:
     """A stand-in for the string `function(*arguments)`."""
     texts = current().texts
-    texts.append((function, arguments))
+    texts.append((function, tuple(map(read, arguments))))
     return Text(f"{_OPEN}{len(texts) - 1}\ufdd1")
 
 
@@ -63,10 +63,15 @@ def is_deferred(value: object) -> bool:
     return isinstance(value, str) and str.__contains__(value, _OPEN)
 
 
+def take_apart(value: str) -> tuple[list[str], list[Any]]:
+    """The literal pieces, and between them each function with the arguments that it formats."""
+    pieces = _PLACEHOLDER.split(str.__str__(value))
+    return pieces[::2], [current().texts[int(i)] for i in pieces[1::2]]
+
+
 def split(value: str, finish: bool) -> Parts:
     """The values that a string shows. With `finish`, rebuilding formats them."""
-    pieces = _PLACEHOLDER.split(str.__str__(value))
-    literals, entries = pieces[::2], [current().texts[int(i)] for i in pieces[1::2]]
+    literals, entries = take_apart(value)
     functions = [function for function, _ in entries]
 
     def rebuild(shown: list[Any]) -> str:

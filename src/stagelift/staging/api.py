@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from stagelift.errors import Location, SourceError, StagingError
 from stagelift.runtime import boundary, host
 from stagelift.runtime.backend import Backend, adapt_module, tracing_backend
+from stagelift.runtime.looping import LoopOptions
 from stagelift.runtime.session import Session, current, local, refuse
 from stagelift.source.collector import collector_paused
-from stagelift.staging import calls, hooks, loops, native, policy
+from stagelift.staging import calls, hooks, native, policy
 from stagelift.staging.plan import conversion_of
 
 F = TypeVar("F")
@@ -45,6 +46,7 @@ def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
             return function(*arguments, **options)
         return enter(backend, function, recursive, arguments, options)
 
+    vars(converted)["autograph_info__"] = None  # tells TensorFlow's AutoGraph to leave it alone
     return converted
 
 
@@ -96,7 +98,8 @@ def _root(function: Any, recursive: bool) -> Any:
         call = type(function).__call__
         is_object = type(call) is FunctionType and not isinstance(function, type)
         return _root(MethodType(call, function), recursive) if is_object else calls.callee(function)
-    if calls.is_framework(function) or function in policy.excluded_functions:
+    excluded = function in policy.excluded_functions or current().backend.excludes(function)
+    if excluded or calls.is_framework(function):
         return calls.callee(function)
     try:
         result = calls.converted(function)
@@ -158,7 +161,7 @@ def to_source(function: Any) -> str:
 def loop_options(max_iterations: int | None = None, unroll: bool | None = None) -> None:
     """As the first statement of a loop's body, say how to stage it. Does nothing eagerly."""
     if local.session is not None:
-        local.session.loop_options = loops.LoopOptions(max_iterations, unroll)
+        local.session.loop_options = LoopOptions(max_iterations, unroll)
 
 
 def host_call(function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:

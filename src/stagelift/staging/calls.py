@@ -310,7 +310,7 @@ def _for_framework(value: Any) -> Any:
     kind = type(value)
     if kind is numbers.Number:
         return value.operand()
-    if kind is forms.Segment:
+    if kind is forms.Segment and not value.grows:  # The back end deals with its own lists.
         value.used_whole()
     if kind is overrides.Visitor:
         return list(value)
@@ -378,6 +378,8 @@ def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> 
     session = current()
     assert session.journal is not None
     python = getattr(function, "__func__", function)
+    if type(python) is FunctionType and session.backend.excludes(python):
+        python = inspect.unwrap(python)
     if type(python) is FunctionType and owner is Owner.EXCLUDED and not policy.is_standard(python):
         for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
             session.journal.watch(CellSlot(cell, None, f"`{name}`"))
@@ -392,6 +394,8 @@ def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> 
         )
     for value in given:
         if type(value) in IMMUTABLE or isinstance(value, Staged | type | type(np) | FunctionType):
+            continue
+        if owner is Owner.FRAMEWORK and session.backend.manages(value):
             continue
         if (
             hasattr(type(value), "__next__")

@@ -16,6 +16,7 @@ LOAD, STORE = ast.Load(), ast.Store()
 VALUE, FRAME, _EMIT, _ITEM = "sl_value__", "sl_frame__", "sl_emit__", "sl_item__"
 CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted"})
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
+_SHAPES = frozenset({"shape", "get_shape", "ndim"})  # A graph may know them only when it runs.
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _OPERATORS |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "invert"}
@@ -219,7 +220,7 @@ class Rewriter:
         value = self.visit(node.value)
         if node.attr in _DEFINITION and type(node.ctx) is not ast.Load:
             value = hook("redefined", node, value)
-        if not self.full:
+        if not self.full and (node.attr not in _SHAPES or type(node.ctx) is not ast.Load):
             return changed(node, value=value)
         if type(node.ctx) is not ast.Load:
             return changed(node, value=hook("target", node, value))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from stagelift.runtime import choices, failures, host, operators, plain, sequences
+from stagelift.runtime import choices, failures, host, operators, plain, sequences, streams
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
@@ -78,6 +78,8 @@ def iterate(value: Any, site: Site, holder: Any) -> Any:
         return iter(value)
     iterator = protocols.iterate(value)
     cursor = sequences.describe(iterator)
+    if streams.feed(iterator) or (cursor and cursor.wants_graph):
+        raise _hand_over(site, iterator)
     if cursor is None or cursor.length is None:
         return iterator
     if is_staged(cursor.length) or (

@@ -3,12 +3,22 @@
 import ast
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from stagelift.analysis.cfg import Step
-from stagelift.runtime import branching, failures, host, indexing, numbers, regions, sequences
-from stagelift.runtime.journal import ABSENT, Slot
-from stagelift.runtime.looping import Loop
+from stagelift.runtime import (
+    branching,
+    failures,
+    forms,
+    host,
+    indexing,
+    numbers,
+    regions,
+    sequences,
+    streams,
+)
+from stagelift.runtime.journal import ABSENT, ContentSlot, Slot
+from stagelift.runtime.looping import Loop, LoopOptions
 from stagelift.runtime.regions import Need
 from stagelift.runtime.session import both, here, is_staged, negate, refuse
 from stagelift.staging import protocols
@@ -18,20 +28,18 @@ from stagelift.staging.native import has_options
 if TYPE_CHECKING:
     from stagelift.staging.interpreter import Interpreter
 
+ROLL_ROWS_FROM = 4  # `Backend.roll_from`, where the framework's users expect a loop in the graph
+GROW_FROM = 256  # trips from which such a loop is staged even if that makes a list's length traced
 STACK_FROM = 9  # trips from which it pays to index a list or an array, rather than unroll
 MAX_UNROLLED = 2000  # trips after a traced exit, from an iterator of unknown length
 _END = object()
-
-
-class LoopOptions(NamedTuple):
-    max_iterations: int | None = None
-    unroll: bool | None = None
 
 
 class _Carried(Live):
     def __init__(self, loop: "_Statement") -> None:
         super().__init__(loop.frame, [*loop.node.body, loop.header], loop.onward)
         self.loop, self.counters = loop, [loop.counter] if loop.counts else []
+        self.counters += loop.pending
         self.slots = [*self.slots, *self.counters]
 
     def need(self, slot: Slot) -> Need:
@@ -40,7 +48,7 @@ class _Carried(Live):
 
     def need_at_start(self, slot: Slot) -> Need:
         if slot not in self.names:
-            return Need.LIVE if slot is self.loop.counter else Need.DEAD
+            return Need.LIVE if slot in self.counters else Need.DEAD
         return self.need_before(slot, self.loop.head().successors[:1])
 
 
@@ -52,6 +60,7 @@ class _Statement:
         self.counter = regions.variable("the loop's position", 0)
         self.options, self.counts = LoopOptions(), False
         self.trips = 0  # made in Python
+        self.pending: list[Slot] = []  # holds the item that a stream gave for the next trip
 
     def head(self) -> Step:
         return self.frame.plan.accesses.graph.head[self.node]
@@ -104,8 +113,8 @@ class _Statement:
 
     def stage(self, step: Callable[[], Any], go: Any, bound: int | None, **settings: Any) -> None:
         limit = self.options.max_iterations
-        left = None if limit is None else max(limit - self.trips, 0)
-        checked = left is not None and (bound is None or left < bound)
+        left = None if limit is None else limit - self.trips
+        checked = left is not None and (bound is None or is_staged(left) or left < bound)
         self.counts |= checked
         error = RuntimeError(f"the loop ran past loop_options(max_iterations={limit})")
 
@@ -117,9 +126,14 @@ class _Statement:
                 failures.fail_if(both(more, branching.truth(self.counter.get() >= left)), error)
             return more
 
-        if left == 0:
-            return failures.fail_if(go, error)
-        loop = Loop(trip, _Carried(self), self.site(), left if checked else bound, **settings)
+        if checked:
+            spent = branching.truth(left <= 0)
+            failures.fail_if(both(go, spent), error)
+            if spent is True:
+                return None
+            bound = bound if is_staged(left) else left
+        invariants = self.options.invariants
+        loop = Loop(trip, _Carried(self), self.site(), bound, invariants=invariants, **settings)
         return loop.run(go)
 
     def advance(self) -> Any:
@@ -204,6 +218,9 @@ class For(_Statement):
             iterator = protocols.iterate(frame.value(self.node.iter))
             frame.note_raised()
         go = negate(frame.flag(frame.broke))
+        if feed := streams.feed(iterator):
+            self._draw(feed, go)
+            return self._spoil(iterator)
         cursor = sequences.describe(iterator) if go is True else None
         if cursor is not None:
             if is_staged(cursor.length):
@@ -240,7 +257,7 @@ class For(_Statement):
     def _pays(self, cursor: sequences.Cursor) -> bool:
         if self.options.unroll or cursor.length is None:
             return cursor.length is None
-        if cursor.is_counting:
+        if cursor.is_counting or cursor.wants_graph:
             return bool(cursor.length >= 2)
         data = all(indexing.is_data(item) for whole in cursor.lists for item in whole)
         return cursor.length >= STACK_FROM and data
@@ -268,11 +285,39 @@ class For(_Statement):
 
         self.stage(step, both(go, within(0)), bound, exact=type(size) is int, **settings)
 
+    def _draw(self, feed: streams.Feed, go: Any) -> None:
+        pending = regions.variable("the next item", ABSENT)
+        self.counts, self.pending = True, [pending]
+
+        def pull() -> Any:
+            test, token = feed.pull(self.counter.get())
+            self.frame.set(pending, token)
+            return test
+
+        def step() -> Any:
+            item = feed.item(self.advance(), pending.get())
+            return branching.conjunction(self._trip(item), pull)
+
+        self.stage(step, branching.conjunction(go, pull), feed.bound)
+
+    def _keep_in_graph(self, iterator: Any, cursor: sequences.Cursor) -> bool:
+        def may_promote(key: Any) -> bool:
+            grows = cursor.length >= GROW_FROM and forms.has_list_tensors()
+            return grows or type(key) is not ContentSlot or type(key.holder) is not list
+
+        staged = self.attempt(lambda: self._stage(cursor, True, may_promote=may_promote))
+        if staged:
+            self._spoil(iterator)
+        return staged
+
     def roll(self, iterator: Any, cursor: sequences.Cursor) -> bool:
         """Put a long loop over traced state in the graph, if that leaves Python's state alone."""
         frame, session, self.header = self.frame, self.session, self.node.target
-        if type(cursor.length) is not int or cursor.length < session.backend.roll_from:
+        least = ROLL_ROWS_FROM if cursor.wants_graph else session.backend.roll_from
+        if type(cursor.length) is not int or cursor.length < least or self.options.unroll:
             return False
+        if cursor.wants_graph and cursor.length >= session.backend.roll_from:
+            return self._keep_in_graph(iterator, cursor)
         names = {n.id for part in self.node.body for n in ast.walk(part) if type(n) is ast.Name}
         values = [frame.slot(name).get() for name in names]
         if not (cursor.has_rows or host.holds_staged(values, 200)) or not self._pays(cursor):

@@ -20,11 +20,13 @@ from stagelift.runtime import (
     operators,
     regions,
     sequences,
+    streams,
     text,
 )
+from stagelift.runtime.backend import Spec
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, Marker
 from stagelift.runtime.numbers import Number
-from stagelift.runtime.session import current, is_staged, local, negate, refuse
+from stagelift.runtime.session import current, is_staged, local, negate, read, refuse
 from stagelift.staging import calls, prelude, protocols
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
@@ -131,7 +133,8 @@ def _quantifier(original: Any, items: Any) -> Any:
         return original(items)
     backend = current().backend
     if backend.is_traced(items) and len(backend.spec(items).shape) == 1:
-        return operators.as_bool(backend.apply(original.__name__, items != 0))
+        truths = backend.convert(read(items), Spec(backend.spec(items).shape, "bool"))
+        return operators.as_bool(backend.apply(original.__name__, truths))
     if original is any:
         return _visit(items, lambda item: numbers.from_test(protocols.truth(item)))
     return operators.not_(
@@ -192,7 +195,10 @@ def _list(items: Any) -> Any:
         return _on_each(items, lambda option: option[:] if type(option) is list else _list(option))
     if type(items) in (Visitor, sequences.Range):
         return collect(items)
-    return list(protocols.iterable(items))
+    items = protocols.iterable(items)
+    cursor = sequences.describe(items)
+    staged = streams.feed(items) or (cursor and is_staged(cursor.length))
+    return collect(items) if staged else list(items)
 
 
 @overrides(tuple)
@@ -211,6 +217,10 @@ def _over_first(original: Any, items: Any, *arguments: Any, **options: Any) -> A
         return zip(
             sequences.counting(indexing.as_index(start)), protocols.iterable(items), strict=False
         )
+    if original is iter and streams.is_stream(items):
+        return iter(items)
+    if original is itertools.islice and arguments:
+        return streams.sliced(protocols.iterable(items), *arguments)
     return original(
         items if original is iter and arguments else protocols.iterable(items),
         *arguments,
@@ -273,6 +283,8 @@ def _reversed(items: Any) -> Any:
 def _next(iterator: Any, *default: Any) -> Any:
     if method := protocols.in_python(iterator, "__next__"):
         return next(iter(method, _EMPTY), *default)
+    if streams.is_stream(iterator) and hasattr(iterator, "__next__"):
+        return streams.next_item(iterator, *default)
     return next(sequences.iterable(iterator), *default)
 
 

@@ -65,6 +65,8 @@ def owner_of_function(function: FunctionType) -> Owner:
     package = module.partition(".")[0]
     if package == "stagelift" and not module.startswith("stagelift.cli."):
         return Owner.OURS
+    if session.backend.excludes(function):
+        return Owner.EXCLUDED
     if package in session.backend.packages:
         return Owner.USER if session.backend.converts(function) else Owner.FRAMEWORK
     if function in excluded_functions or not session.recursive:

@@ -144,6 +144,8 @@ def attribute(value: Any, name: str) -> Any:
         return getattr(value, name)
     if type(value) is choices.Choice:
         return choices.dispatch(value, lambda option: attribute(option, name))
+    if local.session.backend.is_traced(value):
+        return local.session.backend.attribute(value, name)
     found = class_attribute(type(value), name)
     if type(found) is property and type(found.fget) is FunctionType:
         if not calls.is_framework(found.fget):

@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from stagelift.backends.jax import costs, host, modules, private, wrappers
 from stagelift.backends.jax.gate import gate
 from stagelift.backends.jax.loop import while_loop
-from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
+from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
 
 _SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
 # `lax` traces several times faster than `jnp`, and these agree on operands of one type.
@@ -138,17 +138,13 @@ class JaxBackend(Backend):
 
         return JaxGraph(*private.trace(run, avals))
 
-    def cond(
-        self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
-    ) -> Tensors:
+    def cond(self, test: Tensor, then: Body, otherwise: Body) -> Tensors:
         return list(lax.cond(test, then, otherwise))
 
-    def while_loop(
-        self, body: Callable[[Tensors], Tensors], state: Tensors, bound: int | None
-    ) -> Tensors:
+    def while_loop(self, body: Body, state: Tensors, bound: int | None) -> Tensors:
         return while_loop(lambda carry: body(list(carry)), state, bound)
 
-    def repeat(self, body: Callable[[Tensors], Tensors], state: Tensors, trips: int) -> Tensors:
+    def repeat(self, body: Body, state: Tensors, trips: int) -> Tensors:
         go, *rest = state
         rest, _ = lax.scan(lambda carry, _: (body([go, *carry])[1:], None), rest, length=trips)
         return [go, *rest]

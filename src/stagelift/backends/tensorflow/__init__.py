@@ -1,0 +1,1 @@
+"""Stages into TensorFlow graphs, with or without XLA."""

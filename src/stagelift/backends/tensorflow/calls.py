@@ -1,0 +1,249 @@
+"""Calls that converted code makes to TensorFlow, with arguments that stand for Python values."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from stagelift.backends.tensorflow import modules, private, tensors
+from stagelift.runtime import (
+    branching,
+    choices,
+    forms,
+    growing,
+    layout,
+    looping,
+    numbers,
+    sequences,
+)
+from stagelift.runtime.backend import Tensor
+from stagelift.runtime.journal import ABSENT
+from stagelift.runtime.session import current, refuse
+
+_OPERATION_MODULES = ("tensorflow.python.ops.", "tensorflow.python.framework.", "keras.src.ops.")
+_TAKE_PARTS = frozenset({"stack", "concat", "concatenate", "add_n"})
+_TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "_n", "global")
+_WRITERS = ("assign", "scatter_", "apply", "update_state", "reset_state")
+_DECLARE_SHAPES = frozenset({"TensorShape", "TensorSpec", "set_shape", "ensure_shape"})
+
+
+def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    session, graph = current(), private.default_graph()
+    if function is tf.autograph.experimental.set_loop_options:
+        return _set_loop_options(*arguments, **options)
+    if not session.has_staged:
+        return _plainly(function, arguments, options)
+    if all(type(region.failure) is int and not region.failure for region in session.regions):
+        return _with_stand_ins(function, arguments, options)
+    # Under XLA a failure waits for the function's end, and must hold back the writes until then.
+    if _is_writer(function):
+        write = functools.partial(_with_stand_ins, function, arguments, options)
+        return branching.branch(session.active(), write, branching.constant(ABSENT))
+    first = graph.num_operations()
+    result = _with_stand_ins(function, arguments, options)
+    if any(map(private.writes_variable, graph.get_operations()[first:])):
+        raised = session.failures[-1]
+        raise refuse(
+            f"a variable is changed here, after the {type(raised.error).__name__} that "
+            f"{raised.location} may raise, and XLA would change it all the same",
+            "make the change before that line, or leave out `jit_compile=True`.",
+        )
+    return result
+
+
+def _is_writer(function: Any) -> bool:
+    if modules.has_state(getattr(function, "__self__", None)):
+        return True
+    return inspect.ismethod(function) and function.__name__.startswith(_WRITERS)
+
+
+def _plainly(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    result = function(*arguments, **options)
+    if type(result) is private.AssignedVariable:  # another name for the variable that was assigned
+        if isinstance(receiver := getattr(function, "__self__", None), tf.Variable):
+            return receiver
+    return result
+
+
+def _with_stand_ins(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    is_operation = inspect.isfunction(function) and function.__module__.startswith(
+        _OPERATION_MODULES
+    )
+    if any(map(growing.grows, (*arguments, *options.values()))):
+        if is_operation and name in _TAKE_PARTS:
+            return _JOINS[name](*arguments, **options)
+        if is_operation and not any(word in name for word in _TAKE_STRUCTURES):
+            arguments, options = _each(arguments, options, _as_stacked)
+    leaves = _leaves((*arguments, *options.values()))
+    for leaf in leaves:
+        if type(leaf) is forms.Segment:
+            leaf.used_whole()
+    if not any(map(tensors.is_adaptable, leaves)):
+        return _plainly(function, arguments, options)
+    if function is tf.constant:
+        return _constant(*arguments, **options)
+    if name in _DECLARE_SHAPES:
+        arguments, options = _each(arguments, options, _as_declared)
+    elif function is tf.TensorArray and "element_shape" in options:
+        options = options | {"element_shape": _as_declared(options["element_shape"])}
+    try:
+        return _plainly(function, arguments, options)
+    except (TypeError, ValueError):
+        if not is_operation:
+            raise
+    # A graph's operation takes its dtype from its first operand, even if that is a number.
+    arguments, options = _each(arguments, options, functools.partial(_cast, _widest(leaves)))
+    return function(*arguments, **options)
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if type(value) not in (list, tuple):
+        return [value]
+    return [leaf for item in value for leaf in _leaves(item)]
+
+
+def _each(arguments: Any, options: Any, change: Callable[[Any], Any]) -> tuple[Any, Any]:
+    return list(map(change, arguments)), {name: change(value) for name, value in options.items()}
+
+
+def _widest(leaves: list[Any]) -> tf.DType:
+    typed = [v.dtype for v in leaves if tf.is_tensor(v) and not tensors.is_adaptable(v)]
+    if numeric := [dtype for dtype in typed if dtype is not tf.bool]:
+        return numeric[0]
+    floats = any(type(v) is float or (tf.is_tensor(v) and v.dtype.is_floating) for v in leaves)
+    return tf.float32 if floats else tf.int32
+
+
+def _cast(dtype: tf.DType, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_cast(dtype, item) for item in value]
+    numeric = tensors.is_adaptable(value) and value.dtype is not tf.bool
+    return tf.cast(value, dtype) if numeric and tensors.takes(dtype, value) else value
+
+
+def _constant(value: Any, dtype: Any = None, shape: Any = None, name: str = "Const") -> Tensor:
+    dtype = dtype or (value.dtype if tf.is_tensor(value) else _widest(_leaves(value)))
+    tensor = tf.identity(tf.convert_to_tensor(_cast(tf.as_dtype(dtype), value), dtype), name)
+    if shape is None:
+        return tensor
+    return tf.fill(shape, tensor) if tensor.shape.rank == 0 else tf.reshape(tensor, shape)
+
+
+def _as_declared(shape: Any) -> Any:
+    if type(shape) not in (list, tuple):
+        return shape
+    return [None if tensors.is_adaptable(size) else size for size in shape]
+
+
+def _set_loop_options(
+    parallel_iterations: Any = None,
+    swap_memory: Any = None,
+    maximum_iterations: Any = None,
+    shape_invariants: Any = (),
+) -> None:
+    """The first two change no result."""
+    if tf.is_tensor(maximum_iterations):
+        known = tf.get_static_value(maximum_iterations)
+        maximum_iterations = numbers.scalar_of(maximum_iterations) if known is None else int(known)
+    invariants = [
+        (value, tensors.spec_of(tf.TensorSpec(shape, value.dtype)))
+        for value, shape in shape_invariants
+        if isinstance(value, tf.Tensor) and isinstance(shape, tf.TensorShape | list | tuple)
+    ]
+    current().loop_options = looping.LoopOptions(maximum_iterations, None, invariants)
+
+
+def _as_list_tensor(items: list[Any]) -> tuple[Tensor, tf.DType, tf.TensorShape]:
+    try:
+        segment = layout.stack(items)
+    except forms.Mismatch:
+        segment = None
+    if segment is None or not isinstance(forms.expand(segment.element), forms.Scalar | forms.Array):
+        raise refuse(
+            "a list whose length depends on a traced value is given to TensorFlow, and its items "
+            "are not tensors or numbers of one type",
+            "keep one list for each field of the items.",
+        )
+    (spec,) = layout.specs(segment.element)
+    whole = tf.raw_ops.TensorListResize(input_handle=segment.buffers[0], size=segment.length)
+    private.mark_as_list(whole, tf.as_dtype(spec.dtype))
+    return whole, tf.as_dtype(spec.dtype), tensors.shape_of(spec)
+
+
+def _sizes(shape: tf.TensorShape) -> Any:
+    return (
+        -1 if shape.rank is None else tf.constant([-1 if n is None else n for n in shape], tf.int32)
+    )
+
+
+def _as_stacked(value: Any) -> Any:
+    return _stack(value) if growing.grows(value) else value
+
+
+def _stack(
+    values: list[Any] | None = None, axis: int = 0, name: Any = None, x: Any = None
+) -> Tensor:
+    whole, dtype, shape = _as_list_tensor(values or x)
+    stacked = tf.raw_ops.TensorListStack(
+        input_handle=whole, element_shape=_sizes(shape), element_dtype=dtype
+    )
+    stacked.set_shape(tf.TensorShape([None]).concatenate(shape))
+    return tf.experimental.numpy.moveaxis(stacked, 0, axis) if axis else stacked
+
+
+def _concat(values: list[Any], axis: int = 0, name: Any = None) -> Tensor:
+    if axis:
+        move = tf.experimental.numpy.moveaxis
+        return move(_concat(_mapped(values, lambda item: move(item, axis, 0))), 0, axis)
+    whole, dtype, shape = _as_list_tensor(values)
+    shape = tf.TensorShape([None]).concatenate(shape[1:])
+    joined, _ = tf.raw_ops.TensorListConcatV2(
+        input_handle=whole,
+        element_shape=_sizes(shape),
+        leading_dims=tf.zeros([0], tf.int64),
+        element_dtype=dtype,
+    )
+    joined.set_shape(shape)
+    return joined
+
+
+def _mapped(items: list[Any], change: Callable[[Any], Any]) -> list[Any]:
+    results: list[Any] = []
+
+    def visit(index: Any) -> bool:
+        branching.touch(results).append(change(growing.item(items, index)))
+        return False
+
+    looping.search(sequences.length(items), visit)
+    return results
+
+
+_JOINS: dict[str, Callable[..., Tensor]] = {
+    "stack": _stack,
+    "concat": _concat,
+    "concatenate": _concat,
+    "add_n": lambda inputs, name=None: tf.reduce_sum(_stack(inputs), 0),
+}
+
+
+def _number_to_tensor(number: numbers.Number, dtype: Any = None, **_: Any) -> Tensor:
+    return tf.convert_to_tensor(number.operand(), dtype)
+
+
+def _choice_to_tensor(choice: choices.Choice, dtype: Any = None, **_: Any) -> Tensor:
+    def convert(option: Any) -> Tensor:
+        if option is None:
+            raise ValueError("None cannot be converted to a tensor")
+        return tf.convert_to_tensor(option, dtype)
+
+    return choices.dispatch(choice, convert)
+
+
+# TensorFlow's operators convert their other operand, rather than give way to it.
+tf.register_tensor_conversion_function(numbers.Number, _number_to_tensor)
+tf.register_tensor_conversion_function(choices.Choice, _choice_to_tensor)
