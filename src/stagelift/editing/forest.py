@@ -9,7 +9,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from stagelift.editing.callables import Callee, describe
-from stagelift.editing.collector import collector_paused
+from stagelift.source.collector import collector_paused
 from stagelift.editing.compiling import parse_function
 from stagelift.editing.history import Change, History
 from stagelift.editing.nodes import Node

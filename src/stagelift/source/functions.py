@@ -13,6 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from stagelift.errors import Location, SourceError
+from stagelift.source import shipping
 from stagelift.source.files import parse
 from stagelift.source.nesting import FUTURE_FLAGS, compile_nested, enclosing_class, nested_code
 
@@ -50,10 +51,11 @@ def source_of(function: FunctionType) -> FunctionSource:
     it was imported raises `SourceError`.
     """
     code = function.__code__
-    filename = code.co_filename
-    if filename.startswith("<frozen "):
-        filename = function.__globals__.get("__file__", filename)
-    for _ in range(2):
+    named = code.co_filename
+    if named.startswith("<frozen "):
+        named = function.__globals__.get("__file__", named)
+    shipped = shipping.received[::-1] if named == shipping.NO_FILE else []
+    for filename in (*shipped, named, named):
         lines = linecache.getlines(filename, function.__globals__)
         if node := lines and (_from_own_lines(code, lines) or _from_whole_file(code, lines)):
             return FunctionSource(node, filename, code.co_qualname, lines)

@@ -12,6 +12,7 @@ from stagelift.runtime.backend import Backend, adapt_module, tracing_backend
 from stagelift.runtime.looping import LoopOptions
 from stagelift.runtime.session import Session, current, local, refuse
 from stagelift.source.collector import collector_paused
+from stagelift.source.shipping import Shipment
 from stagelift.staging import calls, hooks, native, policy
 from stagelift.staging.plan import conversion_of
 
@@ -47,6 +48,7 @@ def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
         return enter(backend, function, recursive, arguments, options)
 
     vars(converted)["autograph_info__"] = None  # tells TensorFlow's AutoGraph to leave it alone
+    vars(converted)["__shipment__"] = Shipment(function)
     return converted
 
 
@@ -106,13 +108,15 @@ def _root(function: Any, recursive: bool) -> Any:
     except SourceError as error:
         remedy = "define it in a file or a notebook cell, and import it again after an edit."
         raise refuse(str(error), remedy, [_place(function)]) from None
-    return result if recursive else functools.partial(_alone, result)
+    if recursive and current().recursive:
+        return result
+    return functools.partial(_with_recursion, recursive, result)
 
 
-def _alone(function: Any, /, *arguments: Any, **options: Any) -> Any:
+def _with_recursion(recursive: bool, function: Any, /, *arguments: Any, **options: Any) -> Any:
     session = current()
     outer = session.recursive, session.callees
-    session.recursive, session.callees = False, {}
+    session.recursive, session.callees = recursive, {}
     session.show_callees()
     try:
         return function(*arguments, **options)

@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from stagelift.analysis.accesses import CONSUMERS
 from stagelift.analysis.scopes import bound_name
 from stagelift.staging.plan import MARK, Plan, Site
 
 LOAD, STORE = ast.Load(), ast.Store()
 VALUE, FRAME, _EMIT, _ITEM = "sl_value__", "sl_frame__", "sl_emit__", "sl_item__"
-CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted"})
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
 _SHAPES = frozenset({"shape", "get_shape", "ndim"})  # A graph may know them only when it runs.
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}

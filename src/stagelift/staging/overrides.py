@@ -201,6 +201,11 @@ def _list(items: Any) -> Any:
     return collect(items) if staged else list(items)
 
 
+@overrides(set, frozenset)
+def _set(original: Any, items: Any) -> Any:
+    return original(protocols.iterable(items))
+
+
 @overrides(tuple)
 def _tuple(items: Any) -> Any:
     return (

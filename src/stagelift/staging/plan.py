@@ -15,6 +15,7 @@ from stagelift.analysis.scopes import REFLECTIVE, bound_name, walk_scope
 from stagelift.errors import SourceError
 from stagelift.source import compile_nested, mangle, source_of
 from stagelift.source.collector import collector_paused
+from stagelift.source.shipping import NO_FILE
 
 # Generated code names the runtime's objects by string constants with this mark, which `link`
 # replaces. So it adds no global or closure variable, and shares the original's.
@@ -30,7 +31,9 @@ class Plan:
         self.source = source_of(function)
         self.node = self.source.node
         self.class_name = self.source.class_name
-        self.filename, self.flags = code.co_filename, code.co_flags
+        shipped = code.co_filename == NO_FILE
+        self.filename = self.source.filename if shipped else code.co_filename
+        self.flags = code.co_flags
         self.free = code.co_freevars
         self.locals = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
         self.first_parameter = code.co_varnames[0] if code.co_argcount else None

@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from stagelift.runtime.session import current
-from stagelift.source import read_file
+from stagelift.source import is_edited, read_file
 
 
 class Owner(Enum):
@@ -63,6 +63,8 @@ def is_standard(function: FunctionType) -> bool:
 def owner_of_function(function: FunctionType) -> Owner:
     module, session = str(function.__globals__.get("__name__")), current()
     package = module.partition(".")[0]
+    if is_edited(function):
+        return Owner.USER
     if package == "stagelift" and not module.startswith("stagelift.cli."):
         return Owner.OURS
     if session.backend.excludes(function):
