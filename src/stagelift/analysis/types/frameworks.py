@@ -52,8 +52,9 @@ def combined(
 
 
 def attribute(context: Context, array: Tensor | Array, name: str) -> Type:
-    if name == "shape":
-        return context.collection("tuple", INT)
+    if name == "shape":  # TensorFlow has a class of its own for it.
+        is_tuple = getattr(array, "framework", "") != "tensorflow"
+        return context.collection("tuple", INT) if is_tuple else OBJECT
     if name == "size" and getattr(array, "framework", "") == "torch":
         return of(Method(array, name))
     if name in catalog.METADATA:
