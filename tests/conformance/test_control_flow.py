@@ -307,3 +307,13 @@ def test_long_loop_keeps_python_state_python(agrees):
         for i in range(200):
             x = x * 0.5 + i % 2
         return x + xp.zeros((steps,))
+
+
+def test_searches(agrees):
+    @agrees([1.0, 5.0, 2.0], [7.0, 1.0, 1.0])
+    def _(xp, xs):
+        values = list(xs)
+        first = next((i for i in range(3) if xs[i] < 2), -1)
+        best = max(range(3), key=lambda i: xs[i])
+        peaks = list(itertools.accumulate(values, max))
+        return first, best, values.index(max(values)), values.count(1.0), peaks

@@ -79,3 +79,16 @@ def test_numpy_functions(agrees):
         if np.linalg.norm(x) > 3:
             x = np.clip(x, 0, 3.5)
         return np.sum(np.abs(np.asarray(x))), np.where(x > 0, x, 0.0), np.maximum(x, 1.0)
+
+
+def test_slices_of_a_fixed_size_at_traced_positions(agrees):
+    @agrees(([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 3), ([6.0, 5.0, 4.0, 3.0, 2.0, 1.0], 1))
+    def _(xp, xs, n):
+        total = xp.sum(xs[n : n + 2])
+        for i in range(n):
+            total = total * 2 + xp.sum(xs[i * 2 : (i + 1) * 2])
+        for i in range(0, 6, 4):  # Its last slice is short.
+            total = total + xp.mean(xs[i : i + 4])
+            if total > 1000:
+                break
+        return total

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
+import enum
 import functools
 import math
 from types import SimpleNamespace
@@ -256,3 +258,54 @@ def test_name_with_no_value_fails_only_where_read(agrees):
         if x > -2:
             return y
         return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    value: object
+
+    def __post_init__(self):
+        if self.value > 1:
+            object.__setattr__(self, "value", 1.0)
+
+
+def test_post_init(agrees):
+    @agrees(3.0, 0.25)
+    def _(xp, x):
+        return Rate(x).value, dataclasses.replace(Rate(0.0), value=x * 2).value
+
+
+def test_enums(agrees):
+    Status = enum.IntEnum("Status", "RUNNING DONE FAILED")
+
+    @agrees(30.0, -1.0)
+    def _(xp, x):
+        status = Status.RUNNING
+        while status is Status.RUNNING:
+            x = x / 2
+            if x < 1:
+                status = Status.FAILED if x < 0 else Status.DONE
+        return status, status.name == "DONE"
+
+
+def test_buffers_that_swap_and_are_copied(agrees):
+    @agrees(9.0, 0.5)
+    def _(xp, x):
+        front, back, best = [x], [x * 0], {"at": [x]}
+        while front[0] > 1:
+            back[0] = front[0] / 2
+            front, back = back, front
+            if front[0] > 2:
+                best = copy.deepcopy({"at": front})
+        return front[0], back[0], best
+
+
+def test_cached_function(agrees):
+    halved = functools.cache(lambda n: n / 2)
+
+    @agrees(9.0, 0.5)
+    def _(xp, x):
+        n = 0
+        while x > 1:
+            x, n = x * halved(1), n + 1
+        return x, halved(n)

@@ -197,7 +197,7 @@ def test_dead_code_knows_torch():
     assert "a = " not in tree.source()
 
 
-@pytest.mark.parametrize("model", [Block()])
+@pytest.mark.parametrize("model", [Block(), nn.LayerNorm(4), F.relu])
 def test_a_fingerprint_sees_the_edit(model):
     def digest(factor):
         tree = edit(model)

@@ -101,7 +101,7 @@ class Accesses:
         self.captured.update(writes, (read.id for read in reads))
 
 
-CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set"})
+CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set", "next"})
 
 
 def _first_evaluated(step: Step) -> ast.AST | None:

@@ -27,6 +27,7 @@ from stagelift.identity.libraries import (
 from stagelift.identity.origins import (
     Package,
     is_users,
+    package_of_callable,
     package_of_module,
     package_of_namespace,
     package_of_spec,
@@ -69,7 +70,7 @@ class GraphWalker(LibraryWalker):
 
     def code(self, value: Any, handed_out: bool = True) -> None:
         if type(value) is FunctionType:
-            if package := package_of_namespace(value.__globals__):
+            if package := package_of_callable(value):
                 self.library_function(value, package, handed_out)
                 return
             if handed_out:

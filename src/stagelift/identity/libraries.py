@@ -13,6 +13,7 @@ from stagelift.identity.origins import (
     package_of_namespace,
 )
 from stagelift.identity.values import CODE, SCALARS, Describe, ValueWalker
+from stagelift.source import is_edited
 
 # A stagelift wrapper may hold, under this name, a function that lists further dependencies.
 DECLARED = "__stagelift_declared__"
@@ -149,7 +150,7 @@ def is_library_class(cls: type) -> bool:
     home = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     if home.get(cls.__name__) is cls or is_native_class(cls):
         return True
-    made_to_order = cls.__module__ in _CLASS_FACTORIES
+    made_to_order = cls.__module__ in _CLASS_FACTORIES or is_edited(cls)
     return not made_to_order and all(package_of_module(base.__module__) for base in cls.__mro__)
 
 

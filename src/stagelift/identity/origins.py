@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeGuard
 
 from blake3 import blake3
 
+from stagelift.source import is_edited
+
 
 class Package(NamedTuple):
     name: str
@@ -31,7 +33,7 @@ def is_installed_file(path: str) -> bool:
 
 
 def is_users(function: object) -> TypeGuard[FunctionType]:
-    return type(function) is FunctionType and not package_of_namespace(function.__globals__)
+    return type(function) is FunctionType and not package_of_callable(function)
 
 
 def package_of_namespace(namespace: Mapping[str, Any]) -> Package | None:
@@ -59,7 +61,7 @@ def package_of_module(name: object) -> Package | None:
 def package_of_callable(function: object) -> Package | None:
     """Who wrote the code that runs first, whatever names `functools.wraps` has copied onto it."""
     if type(function) is FunctionType:
-        return package_of_namespace(function.__globals__)
+        return None if is_edited(function) else package_of_namespace(function.__globals__)
     return package_of_module(type(function).__module__)
 
 

@@ -11,6 +11,8 @@ from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Tensor = Any
 Tensors = list[Tensor]
 
@@ -209,6 +211,14 @@ class Backend(ABC):
     def numpy(self, function: str, *arguments: Any, **options: Any) -> Tensor:
         """A user's call of a NumPy function, whose operands may be of any mix of types."""
         return self.apply(function, *arguments, **options)
+
+    def window(self, tensor: Tensor, start: Tensor, size: int, axis: int) -> Tensor:
+        """`size` entries along `axis`, from a traced `start`. It must not fail out of range."""
+        index = self.spec(start)
+        last = self.convert(self.spec(tensor).shape[axis] - size, index)
+        start = self.apply("minimum", self.apply("maximum", start, self.convert(0, index)), last)
+        steps = self.convert(np.arange(size), index._replace(shape=(size,)))
+        return self.numpy("take", tensor, self.apply("add", steps, start), axis=axis)
 
     def length(self, tensor: Tensor) -> Any:
         """The size of the first axis: an int, or a 0-d tensor where it is not known yet."""

@@ -198,6 +198,8 @@ class Settler:
         if self.strict and any(issubclass(type(value), references) for _, value in options):
             return self.settle(choices.dispatch(choice, read), label)
         valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
+        if self.strict and all(numbers.kind_of(value) for _, value in options):  # as of an IntEnum
+            return self.settle(choices.dispatch(choice, lambda value: value + 0), label)
         if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
             valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued
         if len(valued) != 1:

@@ -1,5 +1,6 @@
 """Values that are different kinds of thing on different paths, such as None or a tensor."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -32,6 +33,12 @@ class Choice(Staged):
     def __iter__(self) -> Iterator[Any]:
         return iter(list(dispatch(self, tuple)))
 
+    def __copy__(self) -> Any:
+        return dispatch(self, lambda value: _new(copy.copy(value), value))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return dispatch(self, lambda value: _new(copy.deepcopy(value, dict(memo)), value))
+
     def __repr__(self) -> str:
         return text.defer(repr, self)
 
@@ -48,6 +55,12 @@ class Choice(Staged):
         )
 
     __bool__ = __index__ = __float__ = __len__ = __hash__ = __call__ = _needs_value
+
+
+def _new(value: Any, original: Any) -> Any:
+    if value is not original and (journal := current().journal) is not None:
+        journal.adopt(value)
+    return value
 
 
 def _lifted(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ def _for_framework(key: Any) -> Any:
             return slice(*map(_for_framework, (key.start, key.stop, key.step)))
         raise refuse(
             "a slice has a bound that depends on a traced value, and so its shape would too",
-            "index with `start + arange(size)` for a fixed size, or use a mask.",
+            "write it as `x[i : i + size]` with a Python size, or use a mask.",
         )
     return key.operand() if type(key) is numbers.Number else key
 
@@ -113,15 +113,14 @@ def _for_framework(key: Any) -> Any:
 def _checked_for_numpy(array: Any, key: Any) -> Any:
     """NumPy rejects an index that the frameworks would clamp."""
     parts = key if type(key) is tuple else (key,)
-    axes = sum(part is not None and part is not ... for part in parts)
-    axis, backend = 0, current().backend
-    for part in parts:
+    backend = current().backend
+    for i, axis in _axes(parts, array.ndim):
+        part = parts[i]
         if type(part) is numbers.Number or (is_staged(part) and not backend.spec(part).shape):
             _position(part, array.shape[axis], "array")
         elif is_staged(part) and backend.spec(part).dtype != "bool":
             outside = (part >= array.shape[axis]) | (part < -array.shape[axis])
             failures.raise_if(backend.apply("any", outside), IndexError("array index out of range"))
-        axis += array.ndim - axes if part is ... else part is not None
     return backend.convert(array, backend.spec(array))
 
 
@@ -177,7 +176,48 @@ def getitem(container: Any, key: Any) -> Any:
     if current().backend.is_tensor(container):
         if (found := current().backend.getitem(container, key)) is not NotImplemented:
             return found
+        if not current().backend.slices_by_data:
+            container, key = _cut_windows(container, key)
     return container[_for_framework(key)]
+
+
+def _cut_windows(tensor: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """Take the slices whose start is traced but whose size is not, as in `x[i : i + 3]`."""
+    session, parts = current(), list(key) if type(key) is tuple else [key]
+    shape = session.backend.spec(tensor).shape
+    for i, axis in _axes(parts, len(shape)):
+        part = parts[i]
+        size = numbers.distance(part.start, part.stop) if type(part) is slice else None
+        if size is None or part.step is not None or not 0 < size <= shape[axis]:
+            continue
+        outside = either(branching.truth(part.start < 0), branching.truth(part.stop > shape[axis]))
+        if outside is not False and session.attempts:
+            continue  # It is refused, and the loop then runs in Python, where any slice will do.
+        error = IndexError(
+            "a slice at a traced position must lie inside the array to keep its size"
+        )
+        failures.fail_if(outside, error)
+        tensor, parts[i] = (
+            session.backend.window(tensor, part.start.tensor, size, axis),
+            slice(None),
+        )
+    return tensor, tuple(parts)
+
+
+def _axes(parts: Sequence[Any], rank: int) -> Iterator[tuple[int, int]]:
+    """The position in a key, and the axis, of each part that stands for one axis."""
+    named, axis = sum(part is not None and part is not ... for part in parts), 0
+    for i, part in enumerate(parts):
+        if part is not None and part is not ...:
+            yield i, axis
+        axis += rank - named if part is ... else part is not None
+
+
+def window(start: Any, size: Any) -> slice:
+    """The slice `start : start + size`."""
+    if type(size) is int and is_staged(start):
+        start = as_index(start)
+    return slice(start, start + size)
 
 
 def _from_growing(items: list[Any], key: Any) -> Any:

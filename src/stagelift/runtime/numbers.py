@@ -22,7 +22,7 @@ Bounds = tuple[float, float]
 class Number(Staged):
     """A 0-d tensor that eager Python holds as a bool, int or float."""
 
-    __slots__ = ("bounds", "kind", "mixed", "tensor")
+    __slots__ = ("bounds", "kind", "line", "mixed", "tensor")
     __array_priority__ = 1000  # NumPy's operators give way to ours
 
     def __init__(
@@ -31,6 +31,7 @@ class Number(Staged):
         self.tensor, self.kind = tensor, kind
         self.bounds = (0, 1) if kind is bool else bounds
         self.mixed = mixed  # a narrower kind on some paths
+        self.line = tensor, 1, 0  # an int equals `line[0] * line[1] + line[2]`
 
     if TYPE_CHECKING:  # The binary operators are added below.
 
@@ -319,7 +320,29 @@ def binary(name: str, left: Any, right: Any) -> Any:
     if max(map(abs, bounds)) > _limit(kind):
         _check_result(name, left, right, result, kind)
         bounds = (bounds[0] if bounds[0] >= 0 else -math.inf, math.inf)
-    return Number(result, kind, bounds, mixed and name != "truediv")
+    number = Number(result, kind, bounds, mixed and name != "truediv")
+    if name in ("add", "sub", "mul") and int in (type(left), type(right)):
+        number.line = _moved_line(name, left, right)
+    return number
+
+
+def _moved_line(name: str, left: Any, right: Any) -> tuple[Tensor, int, int]:
+    (base, scale, offset), constant = (
+        (left.line, right) if type(right) is int else (right.line, left)
+    )
+    if name == "mul":
+        return base, scale * constant, offset * constant
+    if name == "add":
+        return base, scale, offset + constant
+    return (base, scale, offset - right) if constant is right else (base, -scale, left - offset)
+
+
+def distance(start: Any, stop: Any) -> int | None:
+    """`stop - start`, where that is the same on every run."""
+    if type(start) is not Number or type(stop) is not Number or start.kind is not int:
+        return None
+    parallel = start.line[0] is stop.line[0] and start.line[1] == stop.line[1]
+    return stop.line[2] - start.line[2] if parallel else None
 
 
 def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -352,6 +375,8 @@ def _compare(name: str, left: Any, right: Any, kind: type) -> Any:
             return getattr(operator, name)(low, other_low)
         if low >= other_high and name in ("ge", "lt") and math.isfinite(other_high):
             return name == "ge"
+        if high <= other_low and name in ("gt", "le") and math.isfinite(high):
+            return name == "le"
     else:
         _forbid_rolled_rounding()
     kind = wider(kind, int)

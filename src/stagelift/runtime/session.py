@@ -69,6 +69,7 @@ class Session:
         self.has_staged = False
         self.written: dict[Slot, None] = {}  # outside every region, by merging
         self.rolling = 0  # inside a loop that is rolled only for speed
+        self.attempts = 0  # inside a staged loop that a refusal would unroll
         self.unrolled: set[Hashable] = set()  # loops that could not be staged
         self.recursive = True
         self._interpret_all = False

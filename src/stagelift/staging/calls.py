@@ -7,7 +7,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -35,8 +35,9 @@ from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
-_MAY_TAKE_TRACED = frozenset({"format", "join", "get", "sort", "extend"})
+_MAY_TAKE_TRACED = frozenset({"format", "join", "get", "sort", "extend", "index", "count"})
 _QUIET_MODULES = frozenset({"builtins", "math", "_operator", "itertools", "_heapq", "_bisect"})
+_CACHED = type(cache(abs))
 _NEARBY = 300  # how many objects around a library call's arguments are searched
 
 
@@ -134,12 +135,20 @@ def _resolve(function: Any, unused: bool) -> Any:
         return _constructor(function)
     if type(protocols.class_attribute(kind, "__call__")) is FunctionType:
         return _method(protocols.special(function, "__call__"), unused)
+    if kind is _CACHED and current().sees_tensors:
+        return partial(_call_cached, function)
     if function is warnings.warn:
         return effects.warn if current().sees_tensors else function
     if not callable(function):
         return function
     special = kind is BuiltinFunctionType and _by_receiver(function)
     return special or _as_is(function, policy.owner_of_native(function), unused)
+
+
+def _call_cached(cached: Any, /, *arguments: Any, **options: Any) -> Any:
+    """A traced value is no key, and a region's result must not outlive it in the cache."""
+    bypass = current().journal is not None or host.holds_staged((arguments, options), _NEARBY)
+    return (callee(cached.__wrapped__) if bypass else cached)(*arguments, **options)
 
 
 def _by_receiver(method: Any) -> Any:
@@ -205,7 +214,7 @@ def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) ->
     reached = host.holds_staged((*given, function), _NEARBY)
     if not reached and current().journal is not None:
         reached = not policy.is_standard(function) or any(map(_is_users_function, given))
-    if reached and function.__module__ not in ("copy", "dataclasses"):
+    if reached and function.__module__ != "copy":
         return _converted_if_possible(function)(*arguments, **options)
     return _call_as_is(rewrapped(function), Owner.EXCLUDED, False, *arguments, **options)
 
@@ -216,6 +225,7 @@ def _constructor(cls: type) -> Any:
         return lambda *a, **k: effects.note_seeded(cls(*a, **k))
     steps = [protocols.class_attribute(cls, name) for name in ("__new__", "__init__")]
     steps[0] = getattr(steps[0], "__func__", steps[0])
+    steps.append(protocols.class_attribute(cls, "__post_init__"))
     owners = {policy.owner_of_function(step) for step in steps if type(step) is FunctionType}
     if session.sees_tensors and not session.interpret_all:
         session.interpret_all = hooks.overloads(cls)
@@ -231,10 +241,28 @@ def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
     else:
         instance = protocols.made(callee(cls.__new__)(cls, *arguments, **options))
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
-        result = callee(protocols.special(instance, "__init__"))(*arguments, **options)
+        result = _initializer(instance)(*arguments, **options)
         if result is not None:
             raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
     return instance
+
+
+def _initializer(instance: Any) -> Any:
+    method = protocols.special(instance, "__init__")
+    code = getattr(method, "__code__", None)
+    if not code or code.co_filename != "<string>" or "__post_init__" not in code.co_names:
+        return callee(method)
+    if instance.__post_init__.__code__.co_argcount > 1:
+        return callee(method)
+    # A dataclass's `__init__` has no source, so its last call is taken out and made from here.
+    names = tuple("__sizeof__" if name == "__post_init__" else name for name in code.co_names)
+    fields = with_code(method.__func__, code.replace(co_names=names), method.__closure__)
+
+    def initialize(*arguments: Any, **options: Any) -> None:
+        fields(instance, *arguments, **options)
+        callee(instance.__post_init__)()
+
+    return initialize
 
 
 def _as_is(function: Any, owner: Owner, unused: bool) -> Any:
@@ -259,7 +287,7 @@ def _call_as_is(
             return _call_as_is(function, owner, unused, *chosen, **named)
 
         return choices.dispatch(choice, with_option)
-    if type(function) is BuiltinFunctionType and isinstance(receiver, list | dict | str):
+    if type(function) is BuiltinFunctionType and isinstance(receiver, list | tuple | dict | str):
         result = overrides.container_method(function, *arguments, **options)
         if result is not NotImplemented:
             return result

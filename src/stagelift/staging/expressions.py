@@ -237,6 +237,10 @@ class Rewriter:
         return changed(node, value=hook("target", node, value), slice=key)
 
     def _Slice(self, node: ast.Slice) -> Any:
+        match node:
+            case ast.Slice(ast.Name(start), ast.BinOp(ast.Name(same), ast.Add(), size), None):
+                if start == same and not isinstance(size, ast.Call | ast.NamedExpr):
+                    return hook("window", node, self.visit(node.lower), self.visit(size))
         parts = (
             part or ast.Constant(None, **at(node)) for part in (node.lower, node.upper, node.step)
         )

@@ -9,7 +9,16 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from stagelift.runtime import choices, failures, host, operators, plain, sequences, streams
+from stagelift.runtime import (
+    choices,
+    failures,
+    host,
+    indexing,
+    operators,
+    plain,
+    sequences,
+    streams,
+)
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
@@ -21,6 +30,7 @@ _PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain 
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 HASHED = frozenset({dict, set, frozenset, str, range})
+window = indexing.window
 KEYS, CONTAINERS = plain.keys, plain.containers
 
 

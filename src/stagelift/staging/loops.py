@@ -147,6 +147,7 @@ class _Statement:
         if site in session.unrolled or session.refusal is not None:
             return False
         state = session.has_effects, session.interpret_all, dict(session.on_host), session.copies[:]
+        session.attempts += 1
         try:
             action()
         except Exception:
@@ -154,6 +155,8 @@ class _Statement:
             session.refusal, self.frame.node = None, self.node
             session.unrolled.add(site)
             return False
+        finally:
+            session.attempts -= 1
         return True
 
     def was_staged(self) -> bool:

@@ -47,7 +47,7 @@ def overrides(*originals: Any) -> Callable[[Any], Any]:
 
 def _chooser(original: Any, stand_in: Any) -> Callable[..., Any]:
     def choose(*arguments: Any, **options: Any) -> Any:
-        for argument in arguments:
+        for argument in (*arguments, *options.values()) if options else arguments:
             if type(argument) not in IMMUTABLE:
                 session = local.session
                 if session is not None and (session.sees_tensors or is_staged(argument)):
@@ -243,6 +243,23 @@ def _map(function: Any, *sources: Any) -> Any:
     return map(calls.lazily(function), *map(protocols.iterable, sources))
 
 
+@overrides(itertools.starmap)
+def _starmap(function: Any, items: Any) -> Any:
+    return itertools.starmap(calls.lazily(function), protocols.iterable(items))
+
+
+@overrides(itertools.accumulate)
+def _accumulate(items: Any, func: Any = None, **initial: Any) -> Any:
+    return itertools.accumulate(protocols.iterable(items), func and calls.lazily(func), **initial)
+
+
+@overrides(complex)
+def _complex(*parts: Any) -> Any:
+    if not any(map(is_staged, parts)):
+        return complex(*parts)
+    return parts[0] + 1j * (*parts, 0)[1]
+
+
 @overrides(filter)
 def _filter(function: Any, items: Any) -> Any:
     keep = calls.lazily(function or bool)
@@ -286,6 +303,15 @@ def _reversed(items: Any) -> Any:
 
 @overrides(next)
 def _next(iterator: Any, *default: Any) -> Any:
+    if type(iterator) is Visitor:
+        first = regions.variable("the first item", _EMPTY)
+
+        def take(item: Any) -> bool:
+            regions.write(first, item)
+            return True
+
+        iterator.visit(take)
+        return _on_each(first.get(), lambda v: next(iter(()), *default) if v is _EMPTY else v)
     if method := protocols.in_python(iterator, "__next__"):
         return next(iter(method, _EMPTY), *default)
     if streams.is_stream(iterator) and hasattr(iterator, "__next__"):
@@ -465,6 +491,9 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
             return indexing.lookup(receiver, arguments[0], lambda: (*arguments, None)[1])
     elif name == "extend" and type(receiver) is list:
         return branching.touch(receiver).extend(_list(*arguments))
+    elif name in ("index", "count") and len(arguments) == 1:
+        if host.holds_staged((receiver, arguments)):
+            return calls.converted(getattr(prelude, name))(receiver, *arguments)
     elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear"):
         if name == "pop" and arguments in ((), (-1,)):
             return indexing.pop(receiver)

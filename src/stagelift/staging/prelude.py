@@ -34,3 +34,14 @@ def gcd(a: int, b: int) -> int:
 def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
     gap = abs(a - b)
     return a == b or (gap < float("inf") and gap <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+
+
+def index(items: Iterable[Any], wanted: Any) -> int:
+    for position, item in enumerate(items):
+        if item is wanted or item == wanted:
+            return position
+    raise ValueError("the item is not in the list")
+
+
+def count(items: Iterable[Any], wanted: Any) -> int:
+    return sum(bool(item is wanted or item == wanted) for item in items)

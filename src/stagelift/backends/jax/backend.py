@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import get_opaque_trace_state
 
 from stagelift.backends.jax import costs, host, modules, private, wrappers
 from stagelift.backends.jax.gate import gate
@@ -121,6 +120,9 @@ class JaxBackend(Backend):
     def take(self, tensor: Tensor, index: Tensor) -> Tensor:
         return lax.dynamic_index_in_dim(tensor, index, 0, False, allow_negative_indices=False)
 
+    def window(self, tensor: Tensor, start: Tensor, size: int, axis: int) -> Tensor:
+        return lax.dynamic_slice_in_dim(tensor, start, size, axis, allow_negative_indices=False)
+
     def put(self, tensor: Tensor, index: Tensor, row: Tensor) -> Tensor:
         kept = lax.select(index < tensor.shape[0], row, self.take(tensor, index))
         return lax.dynamic_update_index_in_dim(tensor, kept, index, 0, allow_negative_indices=False)
@@ -130,7 +132,7 @@ class JaxBackend(Backend):
         avals = [
             jax.core.ShapedArray(s.shape, d, s.weak) for s, d in zip(inputs, dtypes, strict=True)
         ]
-        outer = get_opaque_trace_state()
+        outer = modules.trace_state()
 
         def run(*tensors: Tensor) -> Tensors:
             with modules.transparent_to_nnx(outer):

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from jax.extend.core import get_opaque_trace_state
+import jax.extend.core
 
 from stagelift.runtime import branching
 from stagelift.runtime.session import current
 
 Convert = Callable[[Any], Any]
+trace_state: Callable[[], Any] = jax.extend.core.get_opaque_trace_state
 # These only pass values on to the user's layers.
 CONTAINERS = frozenset({"Sequential.__call__", "Lambda.__call__"})
 
@@ -45,7 +46,8 @@ def converted_module(module: Any, convert: Any) -> Any:
     """The same fields and variables, in a subclass whose methods are converted."""
     if "__converted__" in vars(type(module)):
         return module
-    return _as_instance_of(_subclass(type(module), convert.func, **convert.keywords), module)
+    base: Any = type(module)
+    return _as_instance_of(_subclass(base, convert.func, **convert.keywords), module)
 
 
 def _as_instance_of(cls: Any, module: Any) -> Any:
@@ -118,7 +120,7 @@ def transparent_to_nnx(outer: Any) -> Iterator[None]:
     """NNX forbids writes from an inner trace, as they would leak. A region's are merged."""
     if state := _classes("flax.nnx.tracers.TraceState"):
         _allow_region_writes(*state)
-    _regions.traces.append((get_opaque_trace_state(), outer))
+    _regions.traces.append((trace_state(), outer))
     try:
         yield
     finally:
@@ -130,7 +132,7 @@ def _allow_region_writes(state: Any) -> None:
     is_valid = state.is_valid
 
     def is_valid_in_region(self: Any) -> bool:
-        trace = get_opaque_trace_state()
+        trace = trace_state()
         for inner, outer in reversed(_regions.traces):
             if inner != trace:
                 break

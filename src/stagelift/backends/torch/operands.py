@@ -17,7 +17,7 @@ _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "scalar_tensor", "new_
 _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, f"sym_{name}") for name in ("min", "max", "int", "float")},
     **{f.__name__: f for f in (math.floor, math.ceil, math.trunc, round, abs)},
-    "sqrt": torch.sym_sqrt,  # type: ignore[attr-defined]
+    "sqrt": torch.sym_sqrt,
 }
 
 
