@@ -1,5 +1,6 @@
 """What a call in converted code goes to."""
 
+import copy
 import dis
 import inspect
 import logging
@@ -214,9 +215,21 @@ def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) ->
     reached = host.holds_staged((*given, function), _NEARBY)
     if not reached and current().journal is not None:
         reached = not policy.is_standard(function) or any(map(_is_users_function, given))
+    if function is copy.deepcopy and len(given) == 1:
+        return _deep_copy(*given)
     if reached and function.__module__ != "copy":
         return _converted_if_possible(function)(*arguments, **options)
     return _call_as_is(rewrapped(function), Owner.EXCLUDED, False, *arguments, **options)
+
+
+def _deep_copy(value: Any) -> Any:
+    made: dict[int, Any] = {}
+    result = copy.deepcopy(value, made)
+    if (journal := current().journal) is not None:
+        made.pop(id(made), None)  # the originals
+        for part in made.values():
+            journal.adopt(part)
+    return result
 
 
 def _constructor(cls: type) -> Any:
