@@ -237,6 +237,8 @@ def setitem(container: Any, key: Any, value: Any) -> None:
     if type(container) is choices.Choice:
         return choices.dispatch(container, lambda option: setitem(option, key, value))  # type: ignore[no-any-return]
     branching.touch(container)
+    # Once a region has written to it, a wrapper's own checks would compare traced values.
+    container = current().wrapped.get(id(current().backend.storage(container)), container)
     if sequences.has_segment(container):
         _set_in_growing(container, key, value)
     elif (

@@ -71,7 +71,14 @@ def _from_source(source: Source) -> Feed:
         test, take = source.advance()
         return test, branching.branch(test, lambda: tuple(take()), branching.constant(ABSENT))
 
-    return Feed(pull, lambda _, tensors: source.build(list(tensors)))
+    return Feed(pull, lambda _, tensors: _item(source, tensors))
+
+
+def _item(source: Source, tensors: Any) -> Any:
+    item = source.build(list(tensors))
+    if (journal := current().journal) is not None:
+        journal.adopt(item)
+    return item
 
 
 def _from_cursor(cursor: "sequences.Cursor") -> Feed:
@@ -123,4 +130,4 @@ def next_item(iterator: Any, *default: Any) -> Any:
 
     source = current().backend.source(iterator)
     test, take = source.advance()
-    return branching.branch(test, lambda: source.build(take()), branching.Inert(at_end))
+    return branching.branch(test, lambda: _item(source, take()), branching.Inert(at_end))

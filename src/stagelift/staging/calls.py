@@ -293,6 +293,13 @@ def _call_as_is(
     given = (*arguments, *options.values())
     if owner is Owner.WORLD:
         return effects.untraceable(function, arguments, options, unused)
+    if type(receiver) is choices.Choice and type(function) is MethodType:
+
+        def on_option(option: Any) -> Any:
+            method = MethodType(function.__func__, option)
+            return _call_as_is(method, owner, unused, *arguments, **options)
+
+        return choices.dispatch(receiver, on_option)
     if owner is not Owner.EXCLUDED and (choice := _choice_in(given)) is not None:
 
         def with_option(option: Any) -> Any:

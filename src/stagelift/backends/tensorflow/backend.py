@@ -9,6 +9,7 @@ import tensorflow as tf
 from stagelift.backends.tensorflow import (
     calls,
     effects,
+    extensions,
     graphs,
     modules,
     operations,
@@ -18,6 +19,7 @@ from stagelift.backends.tensorflow import (
     tensors,
     values,
 )
+from stagelift.runtime import text
 from stagelift.runtime.backend import Backend, Graph, Spec, Tensor, Tensors
 
 _EXCLUDING_WRAPPER = tf.autograph.experimental.do_not_convert(lambda: None).__code__
@@ -102,7 +104,8 @@ class TensorFlowBackend(Backend):
     def tracing_fault(self, error: BaseException) -> bool:
         if not isinstance(error, TypeError | AttributeError | NotImplementedError | ValueError):
             return False
-        return isinstance(error, _FAULTS) or any(words in str(error) for words in _COMPLAINTS)
+        said = text.without_values(str(error))
+        return isinstance(error, _FAULTS) or any(words in said for words in _COMPLAINTS)
 
     def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
         if other is None:
@@ -121,7 +124,7 @@ class TensorFlowBackend(Backend):
         return tensor if isinstance(tensor, tf.Tensor) else tf.convert_to_tensor(tensor)
 
     def rejects_none(self, error: BaseException) -> bool:
-        return "None values not supported" in str(error)
+        return "None values not supported" in text.without_values(str(error))
 
     def storage(self, value: Any) -> Any:
         wrapped = type(value) in (private.ListWrapper, private.DictWrapper)
@@ -137,4 +140,5 @@ class TensorFlowBackend(Backend):
         return function.__code__ is _EXCLUDING_WRAPPER
 
 
+extensions.install()
 BACKEND = TensorFlowBackend()

@@ -7,23 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from stagelift.backends.tensorflow import modules, private, tensors
+from stagelift.backends.tensorflow import lists, modules, private, tensors
 from stagelift.runtime import (
     branching,
-    choices,
     forms,
     growing,
-    layout,
     looping,
     numbers,
-    sequences,
 )
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import current, refuse
 
 _OPERATION_MODULES = ("tensorflow.python.ops.", "tensorflow.python.framework.", "keras.src.ops.")
-_TAKE_PARTS = frozenset({"stack", "concat", "concatenate", "add_n"})
 _TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "_n", "global")
 _WRITERS = ("assign", "scatter_", "apply", "update_state", "reset_state")
 _DECLARE_SHAPES = frozenset({"TensorShape", "TensorSpec", "set_shape", "ensure_shape"})
@@ -73,10 +69,10 @@ def _with_stand_ins(function: Any, arguments: Sequence[Any], options: dict[str, 
         _OPERATION_MODULES
     )
     if any(map(growing.grows, (*arguments, *options.values()))):
-        if is_operation and name in _TAKE_PARTS:
-            return _JOINS[name](*arguments, **options)
+        if is_operation and name in lists.JOINS:
+            return lists.JOINS[name](*arguments, **options)
         if is_operation and not any(word in name for word in _TAKE_STRUCTURES):
-            arguments, options = _each(arguments, options, _as_stacked)
+            arguments, options = _each(arguments, options, lists.as_stacked)
     leaves = _leaves((*arguments, *options.values()))
     for leaf in leaves:
         if type(leaf) is forms.Segment:
@@ -156,94 +152,3 @@ def _set_loop_options(
         if isinstance(value, tf.Tensor) and isinstance(shape, tf.TensorShape | list | tuple)
     ]
     current().loop_options = looping.LoopOptions(maximum_iterations, None, invariants)
-
-
-def _as_list_tensor(items: list[Any]) -> tuple[Tensor, tf.DType, tf.TensorShape]:
-    try:
-        segment = layout.stack(items)
-    except forms.Mismatch:
-        segment = None
-    if segment is None or not isinstance(forms.expand(segment.element), forms.Scalar | forms.Array):
-        raise refuse(
-            "a list whose length depends on a traced value is given to TensorFlow, and its items "
-            "are not tensors or numbers of one type",
-            "keep one list for each field of the items.",
-        )
-    (spec,) = layout.specs(segment.element)
-    whole = tf.raw_ops.TensorListResize(input_handle=segment.buffers[0], size=segment.length)
-    private.mark_as_list(whole, tf.as_dtype(spec.dtype))
-    return whole, tf.as_dtype(spec.dtype), tensors.shape_of(spec)
-
-
-def _sizes(shape: tf.TensorShape) -> Any:
-    return (
-        -1 if shape.rank is None else tf.constant([-1 if n is None else n for n in shape], tf.int32)
-    )
-
-
-def _as_stacked(value: Any) -> Any:
-    return _stack(value) if growing.grows(value) else value
-
-
-def _stack(
-    values: list[Any] | None = None, axis: int = 0, name: Any = None, x: Any = None
-) -> Tensor:
-    whole, dtype, shape = _as_list_tensor(values or x)
-    stacked = tf.raw_ops.TensorListStack(
-        input_handle=whole, element_shape=_sizes(shape), element_dtype=dtype
-    )
-    stacked.set_shape(tf.TensorShape([None]).concatenate(shape))
-    return tf.experimental.numpy.moveaxis(stacked, 0, axis) if axis else stacked
-
-
-def _concat(values: list[Any], axis: int = 0, name: Any = None) -> Tensor:
-    if axis:
-        move = tf.experimental.numpy.moveaxis
-        return move(_concat(_mapped(values, lambda item: move(item, axis, 0))), 0, axis)
-    whole, dtype, shape = _as_list_tensor(values)
-    shape = tf.TensorShape([None]).concatenate(shape[1:])
-    joined, _ = tf.raw_ops.TensorListConcatV2(
-        input_handle=whole,
-        element_shape=_sizes(shape),
-        leading_dims=tf.zeros([0], tf.int64),
-        element_dtype=dtype,
-    )
-    joined.set_shape(shape)
-    return joined
-
-
-def _mapped(items: list[Any], change: Callable[[Any], Any]) -> list[Any]:
-    results: list[Any] = []
-
-    def visit(index: Any) -> bool:
-        branching.touch(results).append(change(growing.item(items, index)))
-        return False
-
-    looping.search(sequences.length(items), visit)
-    return results
-
-
-_JOINS: dict[str, Callable[..., Tensor]] = {
-    "stack": _stack,
-    "concat": _concat,
-    "concatenate": _concat,
-    "add_n": lambda inputs, name=None: tf.reduce_sum(_stack(inputs), 0),
-}
-
-
-def _number_to_tensor(number: numbers.Number, dtype: Any = None, **_: Any) -> Tensor:
-    return tf.convert_to_tensor(number.operand(), dtype)
-
-
-def _choice_to_tensor(choice: choices.Choice, dtype: Any = None, **_: Any) -> Tensor:
-    def convert(option: Any) -> Tensor:
-        if option is None:
-            raise ValueError("None cannot be converted to a tensor")
-        return tf.convert_to_tensor(option, dtype)
-
-    return choices.dispatch(choice, convert)
-
-
-# TensorFlow's operators convert their other operand, rather than give way to it.
-tf.register_tensor_conversion_function(numbers.Number, _number_to_tensor)
-tf.register_tensor_conversion_function(choices.Choice, _choice_to_tensor)

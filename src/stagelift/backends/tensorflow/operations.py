@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stagelift.backends.tensorflow import tensors
+from stagelift.backends.tensorflow import lists, tensors
+from stagelift.runtime import growing
 from stagelift.runtime.backend import Tensor
 
 _raw = tf.raw_ops
@@ -119,6 +120,11 @@ _NOT_IN_NUMPY_MODULE: dict[str, Callable[..., Tensor]] = {
 
 def numpy(name: str, *arguments: Any, **options: Any) -> Any:
     function = _NOT_IN_NUMPY_MODULE.get(name) or getattr(tf.experimental.numpy, name, None)
+    if arguments and growing.grows(arguments[0]):
+        if name in lists.JOINS:
+            function = lists.JOINS[name]
+        else:
+            arguments = lists.as_stacked(arguments[0]), *arguments[1:]
     if function is None:
         raise NotImplementedError(name)
 

@@ -17,7 +17,9 @@ def _traced_size(size: Tensor) -> numbers.Number:
 
 
 def _asked_by_user() -> bool:
-    return local.session is not None and not is_framework(sys._getframe(2))
+    caller = sys._getframe(2)
+    through_numpy = str(caller.f_globals.get("__name__")).startswith("numpy.")
+    return local.session is not None and not (through_numpy or is_framework(caller))
 
 
 class RunningShape(tf.TensorShape):  # type: ignore[misc]
