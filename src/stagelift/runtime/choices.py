@@ -2,13 +2,15 @@
 
 import copy
 import operator
+import sys
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from stagelift.runtime import branching, text
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.journal import UNBOUND
-from stagelift.runtime.session import Staged, current, refuse
+from stagelift.runtime.session import Staged, current, is_framework, refuse
 
 
 class Choice(Staged):
@@ -23,7 +25,9 @@ class Choice(Staged):
         object.__setattr__(self, "_origin", origin)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        # A framework that probes an operand for attributes must not make any path fail.
+        caller = sys._getframe(1)
+        if name.startswith("__") or is_framework(caller) or caller.f_globals is vars(typing):
             raise AttributeError(name)
         return dispatch(self, lambda value: getattr(value, name))
 
