@@ -7,7 +7,7 @@ import tensorflow as tf
 from stagelift.backends.tensorflow import ordering, private, tensors
 from stagelift.errors import StagingError
 from stagelift.runtime.backend import Body, Graph, Spec, Tensor, Tensors
-from stagelift.runtime.session import here
+from stagelift.runtime.session import current, here
 
 
 class RegionGraph(Graph):
@@ -42,22 +42,20 @@ def cond(test: Tensor, then: Body, otherwise: Body) -> Tensors:
 
 
 def while_loop(body: Body, state: Tensors, bound: int | None) -> Tensors:
+    session = current()
     region = _region_of(body, [tensors.spec_of(tensor) for tensor in state])
     with region.graph.as_default():
         outputs, inputs = body(region.inputs), list(region.inputs)
         for first, later in list(zip(state, outputs, strict=True))[len(inputs) :]:
             shape = first.shape.most_specific_compatible_shape(later.shape)
-            spec = tensors.spec_of(tf.TensorSpec(shape, first.dtype)) if _is_plain(first) else None
-            inputs.append(tensors.placeholder(spec or tensors.spec_of(later)))
-        private.close_body(region.graph, inputs, outputs)
+            unread = later if later.dtype is tf.variant else tf.TensorSpec(shape, later.dtype)
+            inputs.append(tensors.placeholder(tensors.spec_of(unread)))
+        private.close_body(region.graph, inputs, outputs, session.scalar(1))
     xla = private.in_xla()
-    results = private.while_loop(region.graph, state, bound if xla else None)
+    counting = session.scalar(0), session.scalar(bound if xla and bound is not None else -1)
+    results = private.while_loop(region.graph, [*counting, *state])
     ordering.note_control_flow(results[0].op, [region.graph])
     return _without_gradients(results) if xla and bound is None else results
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.dtype is not tf.variant
 
 
 def _without_gradients(results: Tensors) -> Tensors:

@@ -6,15 +6,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from stagelift.backends.tensorflow import lists, tensors
+from stagelift.backends.tensorflow import lists, private, tensors
 from stagelift.runtime import growing
 from stagelift.runtime.backend import Tensor
 
 _raw = tf.raw_ops
 
 
-def _binary(operation: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda x, y: operation(x=x, y=y)
+def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    def apply(x: Tensor, y: Tensor) -> Tensor:
+        if x.dtype.is_floating:  # which a gradient tape must see
+            return getattr(_raw, name)(x=x, y=y)
+        return private.operation(name, x, y)
+
+    return apply
 
 
 def _trunc(x: Tensor) -> Tensor:
@@ -38,29 +43,30 @@ def _gamma(x: Tensor) -> Tensor:
 
 
 _SAME_NAME = "abs negative minimum maximum floor ceil rint sqrt exp expm1 log log1p sin cos tan"
-_SAME_NAME += " sinh cosh tanh erf erfc lgamma nextafter logical_not logical_xor"
+_SAME_NAME += " sinh cosh tanh erf erfc lgamma nextafter logical_xor"
 _INVERSE = "sin cos tan sinh cosh tanh tan2"
 
-# For operands of one dtype. The raw operations are the quickest to add to a graph.
+# For operands of one dtype.
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(tf.math, name) for name in _SAME_NAME.split()},
     **{f"arc{name}": getattr(tf.math, f"a{name}") for name in _INVERSE.split()},
-    "add": _binary(_raw.AddV2),
-    "subtract": _binary(_raw.Sub),
-    "multiply": _binary(_raw.Mul),
-    "divide": _binary(_raw.RealDiv),
-    "floor_divide": _binary(_raw.FloorDiv),
-    "remainder": _binary(_raw.FloorMod),
-    "fmod": _binary(_raw.TruncateMod),
-    "power": _binary(_raw.Pow),
-    "less": _binary(_raw.Less),
-    "less_equal": _binary(_raw.LessEqual),
-    "greater": _binary(_raw.Greater),
-    "greater_equal": _binary(_raw.GreaterEqual),
-    "equal": _binary(_raw.Equal),
-    "not_equal": _binary(_raw.NotEqual),
-    "logical_and": _binary(_raw.LogicalAnd),
-    "logical_or": _binary(_raw.LogicalOr),
+    "add": _binary("AddV2"),
+    "subtract": _binary("Sub"),
+    "multiply": _binary("Mul"),
+    "divide": _binary("RealDiv"),
+    "floor_divide": _binary("FloorDiv"),
+    "remainder": _binary("FloorMod"),
+    "fmod": _binary("TruncateMod"),
+    "power": _binary("Pow"),
+    "less": _binary("Less"),
+    "less_equal": _binary("LessEqual"),
+    "greater": _binary("Greater"),
+    "greater_equal": _binary("GreaterEqual"),
+    "equal": _binary("Equal"),
+    "not_equal": _binary("NotEqual"),
+    "logical_and": _binary("LogicalAnd"),
+    "logical_or": _binary("LogicalOr"),
+    "logical_not": lambda x: private.operation("LogicalNot", x),
     "bitwise_and": tf.bitwise.bitwise_and,
     "bitwise_or": tf.bitwise.bitwise_or,
     "bitwise_xor": tf.bitwise.bitwise_xor,

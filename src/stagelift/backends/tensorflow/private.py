@@ -69,12 +69,12 @@ def function_graphs() -> Iterator[Any]:
         graph = graph.outer_graph
 
 
-def is_stateful(operation: Any) -> bool:
-    return bool(operation._is_stateful)
+def is_stateful(node: Any) -> bool:
+    return bool(node._is_stateful)
 
 
-def run_after(operation: Any, earlier: Sequence[Any]) -> None:
-    operation._add_control_inputs(earlier)
+def run_after(node: Any, earlier: Sequence[Any]) -> None:
+    node._add_control_inputs(earlier)
 
 
 def when_traced(action: Callable[[], None]) -> None:
@@ -86,9 +86,13 @@ def placeholder(dtype: tf.DType, shape: tf.TensorShape) -> Tensor:
     return graph_placeholder(dtype, shape, "state")
 
 
+def operation(name: str, *operands: Tensor) -> Tensor:
+    """Several times quicker to add than through `tf.raw_ops`, and unseen by gradient tapes."""
+    return default_graph()._create_op_internal(name, list(operands)).outputs[0]
+
+
 def identity(tensor: Tensor) -> Tensor:
-    """Several times quicker to add than `tf.identity`, and unseen by gradient tapes."""
-    copy = default_graph()._create_op_internal("Identity", [tensor]).outputs[0]
+    copy = operation("Identity", tensor)
     handle_data_util.copy_handle_data(tensor, copy)
     return copy
 
@@ -153,14 +157,18 @@ def tracing_into(graph: Any) -> Iterator[None]:
 
 def _close(graph: Any, inputs: Tensors, outputs: Tensors) -> None:
     """Call inside `graph`. Its results wait for its effects, or a caller could skip those."""
-    results = [identity(graph.capture(tensor)) for tensor in outputs]
-    if graph.control_outputs:
-        done = tf.no_op()
-        run_after(done, graph.control_outputs)
-        for result in results:
-            run_after(result.op, [done])
+    results = [graph.capture(tensor) for tensor in outputs]
     deferred = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
     graph.inputs = [*inputs, *graph.internal_captures, *deferred]
+    done = [tf.no_op()] if graph.control_outputs else []
+    taken = set(map(id, graph.inputs))  # Gradients tell inputs and results apart by identity.
+    for i, result in enumerate(results):
+        if done or id(result) in taken:
+            results[i] = identity(result)
+            run_after(results[i].op, done)
+        taken.add(id(result))
+    for waiting in done:
+        run_after(waiting, graph.control_outputs)
     graph.outputs, graph.structured_outputs = results, list(results)
     graph.variables = graph._watched_variables
 
@@ -169,11 +177,11 @@ def close_arm(graph: Any, outputs: Tensors) -> None:
     _close(graph, [], outputs)
 
 
-def close_body(graph: Any, state: Tensors, outputs: Tensors) -> None:
+def close_body(graph: Any, state: Tensors, outputs: Tensors, one: Tensor) -> None:
     """The gradient of a loop expects its counter and its bound before the state."""
     counter, bound = (placeholder(tf.int32, tf.TensorShape(())) for _ in range(2))
-    counted = tf.raw_ops.AddV2(x=counter, y=tf.constant(1))
-    _close(graph, [counter, bound, *state], [counted, bound, *outputs])
+    _close(graph, [counter, bound, *state], [operation("AddV2", counter, one), *outputs])
+    graph.outputs.insert(1, bound)
     graph.outputs += graph.inputs[len(graph.outputs) :]
 
 
@@ -187,21 +195,19 @@ def cond(test: Tensor, then: Any, otherwise: Any) -> Tensors:
     return list(cond_v2._build_cond(test, then, otherwise, *captures, False, False, name="if"))
 
 
-def while_loop(body: Any, state: Tensors, bound: int | None) -> Tensors:
-    captures, test = _captures(body), _graph(control_flow.WhileCondFuncGraph, "test")
+def while_loop(body: Any, state: Tensors) -> Tensors:
+    """`state` starts with the counter, the bound and the test."""
+    first, test = [*state, *_captures(body)], _graph(control_flow.WhileCondFuncGraph, "test")
+    while_v2._duplicate_body_captures_in_cond(test, body.inputs)  # all placeholders in one step
+    test.outputs = [test.inputs[2]]
     shapes = [tensor.shape for tensor in body.inputs]
-    with test.as_default():
-        test.inputs = [placeholder(t.dtype, t.shape) for t in body.inputs[: 2 + len(state)]]
-        test.outputs = [identity(test.inputs[2])]
-        while_v2._duplicate_body_captures_in_cond(test, captures)
-    first = [tf.constant(0), tf.constant(-1 if bound is None else bound), *state, *captures]
     with tf.control_dependencies(list(body.function_captures.control)):
         last = while_v2._build_while_op(first, test, body, shapes, 10, "while", len(first))
-    return list(last[2 : 2 + len(state)])
+    return list(last[2 : len(state)])
 
 
-def writes_variable(operation: Any) -> bool:
-    return is_stateful(operation) and bool(get_read_write_resource_inputs(operation)[1])
+def writes_variable(node: Any) -> bool:
+    return is_stateful(node) and bool(get_read_write_resource_inputs(node)[1])
 
 
 def beside(tensor: Tensor) -> Any:
