@@ -5,7 +5,11 @@ import pytest
 from tests.targets import all_targets, assert_agrees
 
 
-@pytest.fixture(params=all_targets(), ids=lambda target: target.name)
+def as_parameter(target):
+    return pytest.param(target, id=target.name, marks=[pytest.mark.slow] * target.is_slow)
+
+
+@pytest.fixture(params=[as_parameter(target) for target in all_targets()])
 def target(request):
     return request.param
 

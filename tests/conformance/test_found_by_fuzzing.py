@@ -220,3 +220,12 @@ def test_a_generator_that_an_error_would_cut_short_is_refused(target):
 
     with pytest.raises(Exception, match="context manager that is a generator"):
         stage(target, program, (1,))
+
+
+def test_only_the_truth_of_a_conditional_test_matters(agrees):
+    @agrees(2.0, 0.5, -1.0)
+    def _(xp, x):
+        items = [x, x]
+        if x > 1 if x > 0 else items:
+            return x * 2
+        return x

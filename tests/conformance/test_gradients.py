@@ -27,6 +27,8 @@ def untaken_branch_is_nan(xp, x):
 
 @pytest.mark.parametrize("program", [unbounded_loop, early_return, untaken_branch_is_nan])
 def test_gradient(target, program):
+    if target.differentiates not in ("all", "all" if program is unbounded_loop else "bounded"):
+        pytest.skip("this target cannot differentiate the program")
     converted = stagelift.convert(program)
     example = (target.tensor(np.float32(3)),)
     graph = target.stage(target.gradient(lambda x: converted(target.xp, x)), example)

@@ -43,6 +43,7 @@ def fuzz(target, count, seed, report, gradient_every=8):
         checked += 1
         # Eager differentiation cannot take a tensor's value out, or show it.
         gradient = checked % gradient_every == 0 and ".item" not in source and ":.2f" not in source
+        gradient &= target.differentiates == "all"
         return report(source, gradient, compare.check(target, source, gradient))
 
     for_each_program(action, count, seed, without)

@@ -150,6 +150,7 @@ def check(target, source, gradient=False):
 def _differentiated(target, function):
     def scalar(x, y, n, xs):
         first, second, _, _, total = function(x, y, n, xs)
+        first, second, total = map(target.as_float, (first, second, total))
         return first + 2 * second + 3 * total + 0 * (x + y + target.xp.sum(xs))
 
     return target.gradient(scalar)

@@ -16,6 +16,8 @@ class Target:
     xp: object  # the framework's functions, under NumPy's names
     calls_host = True  # whether prints and host calls can be staged
     names_errors = True  # whether a run-time error carries the original's type and message
+    differentiates = "all"  # or only "bounded" loops, or "nothing"
+    is_slow = False  # left to `make test-slow`
 
     def tensor(self, array):
         raise NotImplementedError
@@ -27,6 +29,10 @@ class Target:
     def gradient(self, function):
         """A function like `function` that gives the gradient of its scalar result by each float."""
         raise NotImplementedError
+
+    def as_float(self, value):
+        """A result, ready for arithmetic with floats, where the framework does not promote."""
+        return value
 
     def numpy(self, value):
         return np.asarray(value)

@@ -53,6 +53,9 @@ class Function(Target):
     def stage(self, function, example):
         return tf.function(function, **self.settings).get_concrete_function(*example)
 
+    def as_float(self, value):
+        return tf.cast(value, tf.float32)
+
     def gradient(self, function):
         def gradient(*arguments):
             floats = [argument for argument in arguments if argument.dtype.is_floating]
@@ -68,6 +71,7 @@ class Xla(Function):
     name = "tensorflow-xla"
     settings = {"autograph": False, "jit_compile": True}
     calls_host = names_errors = False
+    differentiates, is_slow = "bounded", True
 
 
 TARGETS = [Function(), Xla()]

@@ -124,8 +124,14 @@ class Rewriter:
     def condition(self, node: Any) -> ast.expr:
         """An expression whose truth alone matters."""
         if type(node) is ast.BoolOp and not self._needs_frame(node):
-            return self._chain(node, node.values, lambda v: hook("as_bool", v, self.condition(v)))
+            return self._chain(node, node.values, self._truth)
+        if type(node) is ast.IfExp and not self._needs_frame(node):
+            arms = (self.thunk(arm, self._truth) for arm in (node.body, node.orelse))
+            return hook("if_", node, self.condition(node.test), *arms)
         return self.visit(node)  # type: ignore[no-any-return]
+
+    def _truth(self, node: Any) -> ast.expr:
+        return hook("as_bool", node, self.condition(node))
 
     def _chain(self, node: ast.BoolOp, values: list[Any], visit: Any) -> ast.expr:
         if len(values) == 1:

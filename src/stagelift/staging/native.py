@@ -120,7 +120,7 @@ class NativeForm(Rewriter):
             return changed(node, values=[self.test(statement, value) for value in node.values])
         if type(node) is ast.UnaryOp and type(node.op) is ast.Not:
             return changed(node, operand=self.test(statement, node.operand))
-        return hook("test", node, self.visit(node), self._site(statement, node))
+        return hook("test", node, self.condition(node), self._site(statement, node))
 
     def _on_If(self, node: Any) -> list[ast.stmt]:
         test = self.test(node, node.test)
