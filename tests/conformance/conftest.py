@@ -2,14 +2,10 @@
 
 import pytest
 
-from tests.targets import all_targets, assert_agrees
+from tests.targets import assert_agrees, target_parameters
 
 
-def as_parameter(target):
-    return pytest.param(target, id=target.name, marks=[pytest.mark.slow] * target.is_slow)
-
-
-@pytest.fixture(params=[as_parameter(target) for target in all_targets()])
+@pytest.fixture(params=target_parameters())
 def target(request):
     return request.param
 

@@ -202,3 +202,11 @@ def test_exceeding_a_bound_is_an_error(target):
     graph = stage(target, program, (1.0,))
     assert outcome(target, graph, (8.0,)).values == [1.0]
     assert outcome(target, graph, (9.0,)).error is not None
+
+
+def test_a_print_of_python_values_waits_for_an_earlier_check(host, agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        assert x > 0
+        print("checked")
+        return x

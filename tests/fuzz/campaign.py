@@ -1,6 +1,7 @@
 """Checks many programs on one target."""
 
 import hypothesis
+import numpy as np
 
 from tests.fuzz import compare, writer
 
@@ -36,6 +37,7 @@ def for_each_program(action, count, seed, without=()):
 def fuzz(target, count, seed, report, gradient_every=8):
     """Give `report` each (source, gradient, verdict), until it returns a true value."""
     without = () if target.calls_host else ("print", "Loud")
+    without += () if hasattr(target.tensor(np.float32(0)), "item") else ("item",)
     checked = 0
 
     def action(source):

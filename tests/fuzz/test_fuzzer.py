@@ -8,11 +8,11 @@ from stagelift.backends.jax.backend import JaxBackend
 from stagelift.runtime import failures, host, journal, numbers
 from stagelift.staging import interpreter
 from tests.fuzz import campaign, compare, grammar, reducer
-from tests.targets import all_targets
+from tests.targets import target_parameters
 from tests.targets.on_jax import Jit
 
 
-@pytest.mark.parametrize("target", all_targets(), ids=lambda target: target.name)
+@pytest.mark.parametrize("target", target_parameters())
 def test_programs_agree_with_eager(target):
     verdicts = Counter()
 

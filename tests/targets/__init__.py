@@ -7,6 +7,7 @@ import pkgutil
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 import stagelift
 
@@ -46,6 +47,10 @@ def all_targets():
         importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     )
     return [target for module in modules for target in module.TARGETS]
+
+
+def target_parameters():
+    return [pytest.param(t, id=t.name, marks=[pytest.mark.slow] * t.is_slow) for t in all_targets()]
 
 
 def as_array(value):

@@ -100,6 +100,15 @@ def test_tape_around_the_graph(program):
     assert_same(gradient_of(graph)(rows), gradient_of(program)(rows))
 
 
+def test_gradients_that_are_sums_of_one_tensor_survive_the_graph_optimizer():
+    @agrees(1.5, 3.0)
+    def _(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = (0 + x) * 1 + x + tf.reshape(x, []) if x < 2 else x
+        return tape.gradient(y, x)
+
+
 def test_second_derivative():
     @agrees(9.0, 0.5)
     def _(x):

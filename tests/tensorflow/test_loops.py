@@ -247,3 +247,14 @@ def test_python_numbers_take_the_other_operands_dtype():
         mixed = x * steps, steps * x, x**rate, tf.maximum(x, steps), tf.maximum(steps, x)
         made = tf.constant(steps, tf.float32), tf.constant([steps, 0.5]), tf.stack([steps, rate])
         return mixed, made, tf.cast(3, tf.int64) + steps, tf.fill([steps], rate)
+
+
+def test_sums_of_one_tensor_survive_the_graph_optimizer():
+    @agrees(1.5, 3.0)
+    def _(x):
+        first, second, y = 0, 0 + x, x
+        if x < 2:
+            first, second = sum([x, x, x]), second + x
+        while y < 20:
+            y = y * 1 + y + y
+        return first, second, y

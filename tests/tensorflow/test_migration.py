@@ -121,7 +121,7 @@ def test_prints_show_eager_tensors(capsys):
     "describe",
     [
         lambda x, n: f"x is {x}, or {x:.2f}, after {n} ({n > 1})",
-        lambda x, n: "x is %.1f after %d" % (x, n),  # noqa: UP031
+        lambda x, n: "x is %.1f after %d" % (x, n),
         lambda x, n: f"x is {float(x):.3f} after {n}",
         lambda x, n: "after " + str([n, 0.5]),
         lambda x, n: n,

@@ -9,7 +9,6 @@ from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from stagelift.editing.callables import Callee, describe
-from stagelift.source.collector import collector_paused
 from stagelift.editing.compiling import parse_function
 from stagelift.editing.history import Change, History
 from stagelift.editing.nodes import Node
@@ -20,6 +19,7 @@ from stagelift.editing.resolving import is_super, values_of
 from stagelift.editing.text import Sheet
 from stagelift.errors import EditError, SourceError
 from stagelift.source import source_of
+from stagelift.source.collector import collector_paused
 
 if TYPE_CHECKING:
     from stagelift.editing.tree import SymbolTree

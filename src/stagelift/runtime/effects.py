@@ -33,7 +33,7 @@ def must_stage(*values: Any) -> bool:
     if not (session.sees_tensors and session.backend.calls_host):
         return False
     # A loop may be staged from its second trip on, and its first must not stand apart.
-    return session.active() is not True or session.in_loop()
+    return bool(session.failures) or session.active() is not True or session.in_loop()
 
 
 def print_(*values: Any, **options: Any) -> None:

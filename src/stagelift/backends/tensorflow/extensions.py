@@ -1,4 +1,4 @@
-"""What the back end adds to TensorFlow. None of it acts outside a converted function's trace."""
+"""What the back end adds to TensorFlow. None of it acts on code that is not converted."""
 
 import sys
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stagelift.backends.tensorflow import private, sums
 from stagelift.runtime import choices, numbers, sequences
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import is_framework, local
@@ -40,3 +41,4 @@ def install() -> None:
     tf.register_tensor_conversion_function(choices.Choice, _choice_to_tensor)
     # Python unpacks a value, as in `x, y = point`, with no call that conversion could replace.
     tf.Tensor.__iter__ = _iterator
+    private.graph_transforms.append(sums.protect)

@@ -11,6 +11,7 @@ from tensorflow.core.framework import full_type_pb2
 from tensorflow.python.distribute import input_lib
 from tensorflow.python.eager import record
 from tensorflow.python.eager.graph_only_ops import graph_placeholder
+from tensorflow.python.eager.polymorphic_function import transform
 from tensorflow.python.framework import auto_control_deps, errors_impl, ops
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.ops import (
@@ -38,6 +39,7 @@ DistributedDataset, DistributedIterator = (
 )
 InaccessibleTensorError = errors_impl.InaccessibleTensorError
 default_graph = ops.get_default_graph
+graph_transforms = transform.FUNC_GRAPH_TRANSFORMS
 call_module = xla.call_module
 
 
@@ -47,6 +49,7 @@ class Notes:
 
     constants: dict[Hashable, Tensor] = field(default_factory=dict)
     barriers: set[Any] = field(default_factory=set)
+    pinned: set[Any] = field(default_factory=set)
 
 
 def notes(graph: Any) -> Notes:
@@ -139,7 +142,9 @@ def without_gradient(tensor: Tensor, error: Exception) -> Tensor:
 
 def new_graph(is_loop: bool) -> Any:
     kind = control_flow.WhileBodyFuncGraph if is_loop else control_flow.CondBranchFuncGraph
-    return _graph(kind, "body" if is_loop else "arm")
+    graph = _graph(kind, "body" if is_loop else "arm")
+    graph.stagelift_region = True
+    return graph
 
 
 def _graph(kind: Any, name: str) -> Any:
@@ -230,3 +235,17 @@ def layers_in(layer: Any) -> list[Any]:
 
 def storage(wrapper: Any) -> Any:
     return wrapper._storage if type(wrapper) is ListWrapper else wrapper.__wrapped__
+
+
+def pin_operand(node: Any, position: int) -> None:
+    with node.graph.as_default():
+        pinned = identity(node.inputs[position])
+    pinned.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    node._update_input(position, pinned)
+
+
+def comes_from_region(graph: Any) -> bool:
+    """Whether `graph` is a staged arm or loop body, or a gradient of one."""
+    while graph is not None and not hasattr(graph, "stagelift_region"):
+        graph = getattr(graph, "_forward_graph", None)
+    return graph is not None
