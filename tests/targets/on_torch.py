@@ -3,8 +3,10 @@ import types
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 
+import stagelift
 from tests.targets import Target, leaves
 
 
@@ -87,4 +89,31 @@ def onnx_runner(model, example, **options):
     return lambda *tensors: session.run(None, {n: t.numpy() for n, t in zip(names, tensors)})
 
 
-TARGETS = [Export()]
+class Onnx(Export):
+    name = "onnx"
+    names_errors = False
+    is_slow = True
+
+    def stage(self, function, example):
+        if isinstance(function, Gradient):
+            pytest.skip("an ONNX model has no gradient")
+        return super().stage(function, example)
+
+    def graph(self, program, example):
+        return onnx_runner(program, example)
+
+
+class Compile(Export):
+    name = "torch-compile"
+    calls_host = True
+    is_slow = True
+
+    def graph(self, program, example):
+        torch.compiler.reset()
+        compiled = torch.compile(
+            stagelift.convert(program.function), fullgraph=True, backend="aot_eager"
+        )
+        return compiled
+
+
+TARGETS = [Export(), Onnx(), Compile()]

@@ -190,9 +190,9 @@ class Backend(ABC):
         """What `tensor` holds now, as Python would read it: later writes do not reach it."""
         return tensor
 
-    def unshared(self, tensor: Tensor) -> Tensor:
-        """`tensor` before `+=`, which must not change its other names where it is a number."""
-        return tensor
+    def stretched(self, first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Spec | None:
+        """A type with a size that varies, for two that have no `common_spec`."""
+        return None
 
     def bounds(self, scalar: Tensor) -> tuple[float, float]:
         return -math.inf, math.inf
@@ -312,6 +312,7 @@ class Backend(ABC):
 _BUILT_IN = {n: f"stagelift.backends.{n}.backend:BACKEND" for n in ("jax", "torch", "tensorflow")}
 ENTRY_POINTS = "stagelift.backends"
 _backends: list[Backend] = []
+by_name: dict[str, Backend] = {}
 _modules_seen = 0
 
 
@@ -323,15 +324,21 @@ def register_backend(backend: Backend) -> None:
     if not isinstance(backend, Backend):
         raise TypeError(f"register_backend takes an instance of Backend, not {backend!r}")
     _backends[:] = [backend, *(other for other in _backends if other.name != backend.name)]
+    by_name[backend.name] = backend
 
 
-def tracing_backend() -> Backend | None:
+def tracing_backend() -> str | None:
+    """The name of the back end whose framework is tracing."""
     for backend in _backends:
         if backend.is_tracing():
-            return backend
+            return backend.name
     if len(sys.modules) == _modules_seen:
         return None
-    return next((backend for backend in _load_backends() if backend.is_tracing()), None)
+    return next((backend.name for backend in _load_backends() if backend.is_tracing()), None)
+
+
+# What `torch.compiler.assume_constant_result` sets: Dynamo calls this rather than reading it.
+tracing_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def adapt_module(module: Any, convert: Callable[[Any], Any]) -> Any:
@@ -351,7 +358,8 @@ def _load_backends() -> Iterator[Backend]:
                 backend = resolve_name(place)
                 if not isinstance(backend, Backend):
                     raise TypeError(f"the entry point {place} is not an instance of Backend")
-                if all(known.name != backend.name for known in _backends):
+                if backend.name not in by_name:
+                    by_name[backend.name] = backend
                     _backends.append(backend)
                     yield backend
     _modules_seen = len(sys.modules)

@@ -264,6 +264,8 @@ class Joiner:
         specs = [f.spec if isinstance(f, Array) else session.scalar_spec(f.kind) for f in (a, b)]
         spec = session.backend.common_spec(*specs)
         promoted = isinstance(a, Scalar) or isinstance(b, Scalar)
+        if spec is None and not (promoted or self.loose):
+            spec = session.backend.stretched(specs[0], specs[1], self.in_loop, self.trips)
         if spec is None:
             if promoted or self.loose:
                 return None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from stagelift.errors import Location, SourceError, StagingError
 from stagelift.runtime import boundary, host
-from stagelift.runtime.backend import Backend, adapt_module, tracing_backend
+from stagelift.runtime.backend import Backend, adapt_module, by_name, tracing_backend
 from stagelift.runtime.looping import LoopOptions
 from stagelift.runtime.session import Session, current, local, refuse
 from stagelift.source.collector import collector_paused
@@ -33,7 +33,7 @@ def convert(function: Any = None, *, recursive: bool = True) -> Any:
         raise TypeError(f"convert takes a function or a module, not a {type(function).__name__}")
     if type(function) is MethodType:
         return MethodType(convert(function.__func__, recursive=recursive), function.__self__)
-    if getattr(function, "__code__", None) is WRAPPER_CODE:
+    if is_wrapper(function):
         return function
     module = adapt_module(function, functools.partial(convert, recursive=recursive))
     return wrap(function, recursive) if module is None else module
@@ -45,14 +45,24 @@ def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
         backend = tracing_backend()
         if backend is None:
             return function(*arguments, **options)
-        return enter(backend, function, recursive, arguments, options)
+        return enter(by_name[backend], function, recursive, arguments, options)
 
     vars(converted)["autograph_info__"] = None  # tells TensorFlow's AutoGraph to leave it alone
     vars(converted)["__shipment__"] = Shipment(function)
+    # `torch.compile` keeps its graphs and its limit on recompiling by code object and name.
+    converted.__code__ = converted.__code__.replace(co_name=converted.__name__)
     return converted
 
 
 WRAPPER_CODE = wrap(print, True).__code__
+
+
+def is_wrapper(function: object) -> bool:
+    """Whether `convert` made `function`."""
+    if type(function) is not FunctionType:
+        return False
+    is_like = function.__code__.co_qualname == WRAPPER_CODE.co_qualname
+    return is_like and function.__globals__.get("__name__") == __name__
 
 
 def enter(
@@ -142,7 +152,7 @@ def do_not_convert(target: F) -> F:
 
 def to_source(function: Any) -> str:
     """The code that runs in a trace until the first traced condition. `sl` is the runtime."""
-    while type(function) is not FunctionType or function.__code__ is WRAPPER_CODE:
+    while type(function) is not FunctionType or is_wrapper(function):
         inner = (getattr(function, n, None) for n in ("__func__", "func", "__wrapped__", "forward"))
         call = (
             vars(function).get("__init__")
@@ -178,5 +188,5 @@ def host_call(function: Callable[..., Any], *arguments: Any, like: Any = None) -
         result = function(*arguments)
         return None if like is None else result
     if local.session is None:
-        return enter(backend, host_call, True, (function, *arguments), {"like": like})
+        return enter(by_name[backend], host_call, True, (function, *arguments), {"like": like})
     return host.call(function, arguments, {}, like)

@@ -174,7 +174,7 @@ def _python_values(tensor: Any, method: str, *index: Any) -> Any:
 
 def _method(method: MethodType, unused: bool) -> Any:
     function = method.__func__
-    if type(function) is FunctionType and function.__code__ is not api.WRAPPER_CODE:
+    if type(function) is FunctionType and not api.is_wrapper(function):
         owner = policy.owner_of_function(function)
         if owner not in (Owner.USER, Owner.LIBRARY):
             return _as_is(method, owner, unused)
@@ -183,7 +183,7 @@ def _method(method: MethodType, unused: bool) -> Any:
 
 def _function(function: FunctionType, unused: bool) -> Any:
     session = current()
-    if function.__code__ is api.WRAPPER_CODE:
+    if api.is_wrapper(function):
         return api.inner_callee(function)
     owner = policy.owner_of_function(function)
     if owner is Owner.USER:
@@ -398,7 +398,7 @@ def rewrapped(wrapper: FunctionType) -> FunctionType:
 
 def _leading_to(root: Any, value: Any, depth: int) -> Any:
     """`value`, rebuilt so that the closures that lead from it to `root` convert that."""
-    if not callable(value) or getattr(value, "__code__", None) is api.WRAPPER_CODE:
+    if not callable(value) or api.is_wrapper(value):
         return value
     if value is root or _is_users_function(value) or type(value) is not FunctionType:
         return _for_framework(value) if inspect.unwrap(value) is root else value

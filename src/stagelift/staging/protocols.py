@@ -126,17 +126,8 @@ def in_place(name: str, left: Any, right: Any) -> Any:
     if class_attribute(type(left), f"__i{name}__") is None:
         return binary(name, left, right)
     return failures.unless_raised(
-        lambda: getattr(operator, f"__i{name}__")(_for_update(left), right)
+        lambda: getattr(operator, f"__i{name}__")(branching.touch(left), right)
     )
-
-
-def _for_update(value: Any) -> Any:
-    """The left side of an augmented assignment."""
-    session = local.session
-    if session is not None and id(value) in session.blurred:
-        value = session.backend.unshared(value)
-        session.blurred[id(value)] = value
-    return branching.touch(value)
 
 
 def attribute(value: Any, name: str) -> Any:
@@ -196,7 +187,7 @@ class Target:
     __slots__ = ("value",)
 
     def __getattribute__(self, name: str) -> Any:
-        return _for_update(attribute(_unwrap(self), name))
+        return branching.touch(attribute(_unwrap(self), name))
 
     def __setattr__(self, name: str, new: Any) -> None:
         failures.unless_raised(lambda: set_attribute(_unwrap(self), name, new))
@@ -205,7 +196,7 @@ class Target:
         failures.unless_raised(lambda: set_attribute(_unwrap(self), name))
 
     def __getitem__(self, key: Any) -> Any:
-        return _for_update(getitem(_unwrap(self), key))
+        return branching.touch(getitem(_unwrap(self), key))
 
     def __setitem__(self, key: Any, new: Any) -> None:
         value = _unwrap(self)

@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from stagelift.backends.torch import (
+    batching,
+    custom,
     functions,
     markers,
     modules,
@@ -15,9 +18,12 @@ from stagelift.backends.torch import (
     private,
     recording,
     specs,
+    stretching,
     subscripts,
 )
 from stagelift.backends.torch.gradients import is_random
+from stagelift.backends.torch.updates import Updates
+from stagelift.runtime import failures
 from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
 from stagelift.runtime.session import current, refuse
 
@@ -28,25 +34,43 @@ class TorchBackend(Backend):
     name = "torch"
     packages = frozenset({"torch"})
     roll_from = 200  # PyTorch's loops are slower than straight code, and differentiate only once
-    calls_host = False
+
+    @property
+    def calls_host(self) -> bool:  # type: ignore[override]
+        return not recording.current().stands_alone
 
     @property
     def default_dtypes(self) -> Mapping[type, str]:  # type: ignore[override]
         return recording.current().dtypes
 
     def is_tracing(self) -> bool:
-        return bool(private.function_modes()) and private.proxy_mode() is not None
+        if private.function_modes() and private.proxy_mode() is not None:
+            return True
+        if private.is_compiling():
+            import_module("stagelift.backends.torch.compiling")
+            return True
+        return bool(private.transform_depth()) and private.is_vmapping()
 
     def enter(self, run: Callable[..., Any], function: Any, arguments: Any, options: Any) -> Any:
-        recording.current()
-        return run(function, arguments, options)
+        if torch.compiler.is_dynamo_compiling():
+            from stagelift.backends.torch import compiling
+
+            return compiling.enter(run, function, arguments, options)
+        mode = private.proxy_mode()
+        if mode is not None and mode.pre_dispatch and private.fake_mode() is not None:
+            recording.current()
+            with Updates():
+                return run(function, arguments, options)
+        if mode is not None or private.is_vmapping():
+            return batching.enter(run, function, arguments, options)
+        return function(*arguments, **options)  # Another thread is compiling.
 
     def is_tensor(self, value: object) -> bool:
         return issubclass(type(value), _TensorBase)  # type: ignore[arg-type]
 
     def is_traced(self, value: object) -> bool:
         if type(value) in specs.SYMBOLS:
-            return private.fixed_value(value) is None
+            return specs.is_open(value)
         return self.is_tensor(value) and not private.is_constant(value)
 
     def spec(self, tensor: Tensor) -> Spec:
@@ -66,11 +90,8 @@ class TorchBackend(Backend):
             return self.convert(tensor, self.spec(tensor))
         return recording.current().snapshot(tensor)
 
-    def unshared(self, tensor: Tensor) -> Tensor:
-        state, copy = recording.current(), tensor.clone()
-        for key, note in ((markers.HOLDS, (0,)), (markers.UNSHARED, True)):
-            state.tag(copy, key, note)
-        return state.tag(copy, markers.OWN_COPY)
+    def stretched(self, first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Spec | None:
+        return stretching.stretched(first, second, in_loop, trips)
 
     def apply(self, function: str, *arguments: Any, **options: Any) -> Tensor:
         if function == "where":
@@ -109,7 +130,7 @@ class TorchBackend(Backend):
         return recording.current().tag(changed, markers.HOLDS, (0, 2))
 
     def trace(self, function: Callable[[Tensors], Tensors], inputs: Sequence[Spec]) -> Graph:
-        trace = recording.current().trace(function, list(map(specs.blank, inputs)))
+        trace = stretching.trace(function, inputs)
         if current().rolling and any(map(is_random, trace.nodes)):
             raise refuse("this loop draws random numbers", "unroll it.")
         return trace
@@ -117,12 +138,12 @@ class TorchBackend(Backend):
     def cond(
         self, test: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]
     ) -> Tensors:
-        return recording.current().cond(test, (then, otherwise))
+        return recording.current().cond(test, (then, otherwise), stretching.even_out)
 
     def while_loop(
         self, body: Callable[[Tensors], Tensors], state: Tensors, bound: int | None
     ) -> Tensors:
-        return recording.current().while_loop(body, state)
+        return stretching.while_loop(body, state)
 
     def host_call(
         self,
@@ -132,6 +153,10 @@ class TorchBackend(Backend):
         results: Sequence[Spec],
         pure: bool,
     ) -> Tensors:
+        if self.calls_host:
+            from stagelift.backends.torch import hosting
+
+            return hosting.host_call(function, active, operands, results)
         raise refuse(
             "this line calls Python when the graph runs (a print, a log, a random draw or a host "
             "call), but an exported program runs without Python",
@@ -143,8 +168,11 @@ class TorchBackend(Backend):
         self, code: Tensor, operands: Tensors, reports: Sequence[Any], outputs: Tensors
     ) -> Tensors:
         state = recording.current()
+        if state.depth:  # The enclosing region takes it to its own check.
+            failures.record(code)
+            return outputs
         for number, report in enumerate(reports, 1):
-            private.assert_async(code != number, report.text)
+            private.assert_async(state.after_effects(code != number), report.text)
         state.codes.append(state.node_of(code))
         return outputs
 
@@ -185,7 +213,7 @@ class TorchBackend(Backend):
     def callee(self, function: Any, resolve: Callable[[Any], Any]) -> Any:
         if builtin := private.unpatched(function):
             return resolve(builtin)
-        return modules.callee(function, resolve)
+        return custom.callee(function) or modules.callee(function, resolve)
 
     def call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         return operands.call(function, arguments, options)

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,9 +100,27 @@ def restore_scopes(editor: Editor, dropped: set[fx.Node]) -> None:
     kept = [node for node in editor.graph.nodes if node not in dropped]
     blocks = Blocks(kept)
 
+    def is_visible(node: fx.Node, block: Block, place: fx.Node) -> bool:
+        return node in blocks.of and blocks.of[node].encloses(block) and node < place
+
+    def size_at(node: fx.Node, block: Block, place: fx.Node) -> Any:
+        """The size of a tensor that is out of sight, from the symbols that it is made of."""
+        sources: dict[Any, Any] = {}
+        for other in kept:
+            if other.op == "placeholder" and is_tensor(other):
+                for axis, size in enumerate(value(other).shape):
+                    if type(size) is not int:
+                        read = partial(editor.call, aten.sym_size.int, other, axis)
+                        sources[private.expression_of(size)] = read
+            elif isinstance(value(other), torch.SymInt) and is_visible(other, block, place):
+                sources[private.expression_of(value(other))] = partial(lambda n: n, other)
+        return private.size_from_inputs(value(node), sources, editor.at(place).call)
+
     def visible(node: Any, block: Block, place: fx.Node) -> Any:
-        if node in blocks.of and blocks.of[node].encloses(block) and node < place:
+        if is_visible(node, block, place):
             return node
+        if node.target is aten.sym_size.int and (size := size_at(node, block, place)) is not None:
+            return size
         if is_symbol(node) and "unbacked_bindings" not in node.meta:
             given, named = fx.node.map_arg(
                 (node.args, node.kwargs), lambda n: visible(n, block, place)

@@ -38,7 +38,10 @@ def is_differentiable(editor: Editor, region: Region) -> bool:
     return False
 
 
-def is_random(node: fx.Node) -> bool:
+def is_random(node: Any) -> bool:
+    """Whether running `node` again may give another result."""
+    if name_of(node) == "host_call":
+        return len(node.args[3]) > 1
     if torch.Tag.nondeterministic_seeded not in tags(node):
         return False
     arguments = node.normalized_arguments(torch.nn.Module(), normalize_to_only_use_kwargs=True)
@@ -61,20 +64,36 @@ def check_random(editor: Editor, region: Region) -> None:
             "but PyTorch's backward pass would draw them anew",
             "draw them before the staged code, call `.eval()`, or use `torch.no_grad()`.",
         )
-    for join in filter(is_float, markers.following(region.end)):
-        users = list(join.users)
-        barred = editor.homes[join] = bar(editor.at(markers.after(join)), join)
-        if join in editor.written_homes:
-            editor.written_homes.add(barred)
-        for user in users:
-            user.replace_input_with(join, barred)
+    for join in markers.following(region.end):
+        if join in editor.may_need_grad:
+            _bar(editor, join)
 
 
-def bar(editor: Editor, node: fx.Node) -> fx.Node:
-    """The same values, but a backward pass through them raises an error."""
-    nothing = editor.cast(_none_of(editor, node), torch.float32)
-    nothing = editor.call(aten.special_zeta.default, nothing, nothing)
-    return _less(editor, node, editor.call(aten.sum.default, nothing))
+def _bar(editor: Editor, node: fx.Node) -> None:
+    """Make a backward pass through `node` raise: `igamma` has no derivative by its first input."""
+    users = list(node.users)
+    nothing = editor.cast(_none_of(editor.at(markers.after(node)), node), torch.float32)
+    nothing = editor.call(aten.igamma.default, nothing, nothing)
+    barred = editor.homes[node] = _less(editor, node, editor.call(aten.sum.default, nothing))
+    if node in editor.written_homes:
+        editor.written_homes.add(barred)
+    for user in users:
+        user.replace_input_with(node, barred)
+
+
+def check_custom_functions(editor: Editor) -> None:
+    """The graph has only the forward pass of a `torch.autograd.Function`."""
+    for node in [node for node in editor.graph.nodes if markers.NO_BACKWARD in node.meta]:
+        if node in editor.needs_grad:
+            raise refusal(
+                node,
+                f"`{node.meta[markers.NO_BACKWARD]}` has a `backward` of its own, which a graph "
+                "would lose",
+                "use `torch.no_grad()`, make it a `torch.library.custom_op`, or write it with "
+                "`.detach()`, as in `x + (x.round() - x).detach()`.",
+            )
+        if node in editor.may_need_grad:
+            _bar(editor, node)
 
 
 def _none_of(editor: Editor, node: fx.Node) -> fx.Node:

@@ -21,6 +21,7 @@ def lower(editor: Editor, dropped: set[fx.Node], spared: list[fx.Node], grad_ena
     aliases.synchronise(editor)
     if not editor.for_onnx:
         gradients.find_dependents(editor)
+        gradients.check_custom_functions(editor)
     has_loop = bool(editor.graph.find_nodes(op="call_function", target=markers.loop))
     opened: list[list[Any]] = []
     for node in list(editor.graph.nodes):

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from stagelift.backends.torch import private, specs, subscripts
-from stagelift.runtime import numbers
+from stagelift.backends.torch import private, recording, specs, subscripts
+from stagelift.runtime import branching, failures, numbers
 from stagelift.runtime.backend import Tensor
-from stagelift.runtime.session import current
+from stagelift.runtime.session import current, negate
 
 _FILLS = frozenset({"full", "full_like", "new_full"})
+_BY_POSITION = frozenset({"narrow", "select", "narrow_copy"})
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "scalar_tensor", "new_tensor"})
 _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, f"sym_{name}") for name in ("min", "max", "int", "float")},
@@ -80,6 +81,13 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
             made = as_tensor(arguments[0]).detach()
             typed = options.get("dtype") or arguments[1:] or name in ("new_tensor", "scalar_tensor")
             return made.to(empty.device, empty.dtype if typed else made.dtype)
+    if name in _BY_POSITION:
+        arguments = replaced(arguments, _as_symbol)
+        skip = not isinstance(getattr(function, "__self__", None), torch.Tensor)
+        arguments = (*arguments[:skip], *map(subscripts.as_symbol, arguments[skip:]))
+    if name == "_check" and (_has_operand(arguments) or recording.current().depth):
+        holds = branching.truth(replaced(arguments[0], numbers.from_test))
+        return failures.raise_if(negate(holds), RuntimeError("a `torch._check` failed"))
     if not (_has_operand(arguments) or _has_operand(options)):
         return function(*arguments, **options)
     if name in _FILLS:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +12,9 @@ from torch import fx
 from stagelift.errors import StagingError
 
 TESTED = "2.13"
+# What calling a module reads from it.
+MODULE_STATE = ("forward", "_call_impl", "_modules", "_parameters", "_buffers", "_forward_hooks")
+MODULE_STATE += ("_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")  # type: ignore[assignment]
 
 
 def unsupported(missing: Exception) -> StagingError:
@@ -22,6 +25,7 @@ def unsupported(missing: Exception) -> StagingError:
 
 
 try:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch._higher_order_ops.cond import cond_op as cond_op
     from torch._higher_order_ops.while_loop import while_loop_op as while_loop_op
     from torch._ops import HigherOrderOperator as HigherOrderOperator
@@ -34,6 +38,7 @@ try:
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
     from torch.fx.experimental import proxy_tensor, symbolic_shapes
     from torch.utils import _pytree
+    from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     function_modes = torch._C._len_torch_function_stack
@@ -94,7 +99,8 @@ def forget_values(tracer: Any) -> None:
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    *_, innermost = plain(tensor)
+    return int(innermost.untyped_storage()._cdata)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -126,18 +132,18 @@ def graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
 
 def fixed_value(symbol: Any) -> Any:
     """The Python value of a symbolic size or test, if no input can change it; else None."""
+    bounds = _bounds(symbol, 1)
+    return symbol.node.pytype(bounds.lower) if bounds.is_singleton() else None
+
+
+def _bounds(symbol: Any, least: int) -> Any:
+    """PyTorch reasons as if no dynamic size were below 2, yet an exported program takes those."""
     expression, environment = symbol.node.expr, symbol.node.shape_env
-    if expression.free_symbols:
-        # PyTorch reasons as if no dynamic size were 1, yet an exported program takes that size.
-        ranges = {name: environment.var_to_range[name] for name in expression.free_symbols}
-        for name, known in ranges.items():
-            if known.lower == 2 and known.upper > 2:
-                ranges[name] = ValueRanges(1, known.upper)
-        bounds = bound_sympy(expression, ranges)
-        if not bounds.is_singleton():
-            return None
-        expression = bounds.lower
-    return symbol.node.pytype(expression)
+    ranges = {name: environment.var_to_range[name] for name in expression.free_symbols}
+    for name, known in ranges.items():
+        if known.lower == 2 and known.upper > 2 and not environment.is_unbacked_symint(name):
+            ranges[name] = ValueRanges(least, known.upper)
+    return bound_sympy(expression, ranges)
 
 
 def retarget(node: fx.Node, target: Any, arguments: Any, op: str = "call_function") -> None:
@@ -153,10 +159,15 @@ def is_empty(tensor: torch.Tensor) -> bool:
 
 
 def bounds_of(size: Any) -> tuple[float, float]:
-    known = size.node.shape_env.bound_sympy(size.node.expr)
-    low, high = float(known.lower), float(known.upper)
-    exact = size.node.expr.is_Symbol  # The bounds of the rest take no size to be 0 or 1.
-    return (0 if low == 2 else low, high) if exact else (-math.inf, math.inf)
+    if type(size) is int:
+        return size, size
+    known = _bounds(size, 0)
+    return float(known.lower), float(known.upper)
+
+
+def at_least_zero(size: Any) -> Any:
+    least, most = bounds_of(size)
+    return 0 if most <= 0 else size if least >= 0 else torch.sym_max(size, 0)
 
 
 def pytree_parts(value: Any) -> tuple[list[Any], Any] | None:
@@ -184,9 +195,91 @@ def state_of(module: torch.nn.Module) -> list[Any]:
 
 
 def assume(fact: Any) -> None:
-    torch._check(fact)  # type: ignore[no-untyped-call]
+    """Tell the tracer a fact about sizes, in a way that later passes over the graph also see."""
+    if type(fact) is not bool:
+        torch._check(fact)  # type: ignore[no-untyped-call]
+        torch.ops.aten._assert_scalar(fact, "a size is out of its range")
 
 
 def unpatched(function: Any) -> Any:
     """The builtin, where `function` is what export puts in the place of `min` or `max`."""
     return function.keywords.get("real_callable") if type(function) is functools.partial else None
+
+
+def is_tracked(tensor: torch.Tensor, tracer: Any) -> bool:
+    return tensor in tracer.tensor_tracker
+
+
+def map_leaves(function: Any, tree: Any) -> Any:
+    return _pytree.tree_map(function, tree)
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Leave every mode and transform, as for code that runs before any tracing."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(function_modes())]
+    try:
+        with _disable_current_modes(), temporarily_clear_interpreter_stack():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def make_graph(function: Any) -> fx.GraphModule:
+    """Trace a function of no arguments as export would. It must be called in a fake mode."""
+    return proxy_tensor.make_fx(function, pre_dispatch=True, _error_on_data_dependent_ops=False)()
+
+
+def is_compiling() -> bool:
+    return torch.compiler._is_compiling_flag
+
+
+def is_vmapping() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
+def new_fake_mode() -> Any:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), static_shapes=True)
+
+
+def has_example(symbol: Any) -> bool:
+    return bool(symbol.node.has_hint())
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    leaves, structure = _pytree.tree_flatten(tree)
+    return leaves, structure.unflatten
+
+
+def plain(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """`tensor`, and each that a transform has wrapped inside it."""
+    yield tensor
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield (tensor := torch._C._functorch.get_unwrapped(tensor))
+
+
+def needs_grad(tensor: torch.Tensor) -> bool:
+    return any(layer.requires_grad for layer in plain(tensor))
+
+
+def size_from_inputs(size: Any, sources: dict[Any, Any], combine: Any) -> Any:
+    """Build a sum of products of symbols from `sources`; None for any other expression."""
+
+    def build(expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if not (expression.is_Add or expression.is_Mul):
+            return sources[expression]()
+        function = operator.add if expression.is_Add else operator.mul
+        return functools.reduce(functools.partial(combine, function), map(build, expression.args))
+
+    try:
+        return build(size.node.expr)
+    except KeyError:
+        return None
+
+
+def expression_of(size: Any) -> Any:
+    return size.node.expr

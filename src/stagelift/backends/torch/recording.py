@@ -9,6 +9,7 @@ from torch import fx
 
 from stagelift.backends.torch import lowering, markers, private
 from stagelift.backends.torch.editor import Editor, is_tensor, value
+from stagelift.errors import Location
 from stagelift.runtime.backend import Graph, Tensor, Tensors
 from stagelift.runtime.session import callers, locate
 
@@ -20,9 +21,11 @@ class Trace(Graph):
         self, recording: "Recording", inputs: Tensors, nodes: list[fx.Node], outputs: Tensors
     ) -> None:
         self.recording, self.inputs, self.nodes, self.outputs = recording, inputs, nodes, outputs
+        self.last_inputs: Tensors = []  # that the runtime does not know of
 
     def __call__(self, inputs: Tensors) -> Tensors:
         recording, count = self.recording, len(self.inputs)
+        inputs = [*inputs, *self.last_inputs]
         for stand_in, given in zip(self.nodes[:count], inputs, strict=True):
             node = recording.renamed[stand_in] = recording.node_of(given)
             node.meta["val"] = value(stand_in)  # whose memory the views in the body share
@@ -39,12 +42,14 @@ class Recording:
         self.tracer, self.graph = tracer, tracer.graph
         self.for_onnx = torch.onnx.is_in_onnx_export()
         self.stands_alone = True  # the graph may be saved, and run on any input
-        self.is_batched = self.is_marked = False
+        self.is_marked = False
         self.dropped: set[fx.Node] = set()
         self.renamed: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
         self.depth = 0
+        self.latest: Any = None  # the last trace, and how its inputs grow
+        self._token: Tensor = None
         self.lift: Callable[[Any], Any] = lambda tensor: tensor
         inputs = [value(node) for node in self.graph.find_nodes(op="placeholder")]
         self.adapt_to([tensor for tensor in inputs if isinstance(tensor, torch.Tensor)])
@@ -124,7 +129,7 @@ class Recording:
 
     def open(self, marker: Any, *arguments: Any) -> fx.Node:
         node = self.mark(marker, *arguments)
-        node.meta[markers.STACK] = list(itertools.islice(locate(callers()), 12))
+        node.meta[markers.STACK] = stack()
         return node
 
     def close(self, first: fx.Node, *arguments: Any) -> fx.Node:
@@ -160,17 +165,20 @@ class Recording:
             self.dropped.update(nodes)
         return Trace(self, inputs, nodes, outputs)
 
-    def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]]) -> Tensors:
+    def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]], even_out: Any) -> Tensors:
         first = self.open(markers.branch, self.node_of(test))
-        likes = arms[0]()
-        if_true = list(map(self.node_of, likes))
-        self.mark(markers.otherwise)
-        if_false = list(map(self.node_of, arms[1]()))
-        end = self.close(first)
-        return [
-            self.join(markers.merged, end, *sides, like=like)
-            for like, *sides in zip(likes, if_true, if_false, strict=True)
+        if_true, middle = list(arms[0]()), self.mark(markers.otherwise)
+        if_false, end = list(arms[1]()), self.close(first)
+        undo = even_out(
+            [if_true, if_false], lambda i: self.graph.inserting_before((middle, end)[i])
+        )
+        with self.graph.inserting_before(first):  # for the nodes of constants
+            sides = [list(map(self.node_of, side)) for side in (if_true, if_false)]
+        joins = [
+            self.join(markers.merged, end, *pair, like=like)
+            for like, *pair in zip(if_true, *sides, strict=True)
         ]
+        return undo(joins)  # type: ignore[no-any-return]
 
     def while_loop(self, body: Callable[[Tensors], Tensors], state: Tensors) -> Tensors:
         starts = list(map(self.node_of, state))
@@ -188,6 +196,21 @@ class Recording:
             for node, like in zip(nodes, state, strict=True)
         ]
 
+    def token(self) -> Tensor:
+        """A counter that each effect reads and writes. It is made at the start of the graph."""
+        if self._token is None:
+            start = next(node for node in self.graph.nodes if node.op != "placeholder")
+            with self.graph.inserting_before(start):
+                self._token = torch.zeros((), dtype=torch.int64, device=self.device)
+        return self._token
+
+    def after_effects(self, test: Tensor) -> Tensor:
+        return test if self._token is None else test | (self._token < 0)
+
+    def finish_effects(self) -> None:
+        if self._token is not None:  # Otherwise the compiler would drop them as unused.
+            private.assert_async(self._token >= 0, "a host call was lost")
+
     def snapshot(self, tensor: Tensor) -> Tensor:
         """The content that `tensor` has now. Asking twice gives one tensor, until it changes."""
         tensor = self.lift(tensor)
@@ -197,6 +220,14 @@ class Recording:
             self.tag(self.tag(copy, markers.OWN_COPY), markers.NUMBER)
             known = self.snapshots[id(tensor)] = tensor, version, copy
         return known[2]
+
+
+def stack() -> list[Location]:
+    return list(itertools.islice(locate(callers()), 12))
+
+
+def active() -> Recording | None:
+    return getattr(getattr(private.proxy_mode(), "tracer", None), "stagelift_recording", None)
 
 
 def current() -> Recording:

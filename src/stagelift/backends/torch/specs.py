@@ -35,6 +35,13 @@ def _size(size: Any) -> Any:
     return Size(size) if fixed is None else fixed
 
 
+def is_open(symbol: Any) -> bool:
+    """Whether a condition on a symbol is staged. A compiler recompiles for other sizes instead."""
+    if not recording.current().stands_alone and private.has_example(symbol):
+        return False
+    return private.fixed_value(symbol) is None
+
+
 def shape_of(spec: Spec) -> list[Any]:
     return [size.symbol if type(size) is Size else size for size in spec.shape]
 

@@ -48,8 +48,8 @@ def _index(part: Any, size: Any) -> Tensor:
     index = indexing.as_index(part)
     error = IndexError("index out of range")
     # A read that fails stops the graph by itself. That will do unless the failure is caught, or
-    # would hide an earlier one, or happens on a path that is run but not taken.
-    if failures.is_caught(error) or current().failures or recording.current().is_batched:
+    # would hide an earlier one.
+    if failures.is_caught(error) or current().failures:
         outside = either(branching.truth(index >= size), branching.truth(index < -size))
         failures.raise_if(outside, error)
         return index.tensor.clamp(-size, size - 1).reshape(1)

@@ -1,0 +1,186 @@
+"""Tensors whose size depends on the path taken, as that of tokens which grow by `torch.cat`.
+
+PyTorch's loop demands one shape for all trips. So such a tensor crosses the edge of a region
+padded to the largest size that it can have, beside its true size, and is cut back on arrival.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stagelift.backends.torch import markers, private, recording, specs
+from stagelift.runtime.backend import Spec, Tensor, Tensors
+from stagelift.runtime.session import refuse
+
+
+@dataclass(frozen=True)
+class Growing:
+    """A size in a loop's state. Those with the same `step` grow together."""
+
+    first: Any
+    step: str
+    most: int  # in one trip
+    trips: int
+
+    def __repr__(self) -> str:
+        return f"{self.first} or more"
+
+
+class Uneven:
+    """A size that differs between the arms of a branch."""
+
+
+def _plain(size: Any) -> Any:
+    return size.symbol if type(size) is specs.Size else size
+
+
+def _difference(larger: Any, smaller: Any) -> Any:
+    with private.unrecorded():
+        return _plain(larger) - _plain(smaller)
+
+
+def stretched(first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Spec | None:
+    """The type that holds two whose sizes differ on one axis."""
+    if len(first.shape) != len(second.shape) or first.dtype != second.dtype:
+        return None
+    axes = [i for i, size in enumerate(first.shape) if size != second.shape[i]]
+    if len(axes) != 1:
+        return None
+    before, after = first.shape[axes[0]], second.shape[axes[0]]
+    if type(before) is Growing:
+        return first  # `while_loop` checks the step.
+    size: Any = Uneven()
+    if in_loop:
+        step = _difference(after, before)
+        least, most = private.bounds_of(step)
+        if trips is None or before == 1 or least < 0 or most == float("inf"):
+            return None  # A size of 1 is more likely to have been broadcast.
+        size = Growing(before, str(step), int(most), trips)
+    return Spec((*first.shape[: axes[0]], size, *first.shape[axes[0] + 1 :]), first.dtype)
+
+
+def _padded(tensor: Tensor, axis: int, extra: Any) -> Tensor:
+    if type(extra) is int and not extra:
+        return tensor
+    padding = tensor.new_zeros((*tensor.shape[:axis], extra, *tensor.shape[axis + 1 :]))
+    return recording.current().tag(torch.cat([tensor, padding], axis), markers.HOLDS, (0,))
+
+
+def _cut(tensor: Tensor, axis: int, size: Any) -> Tensor:
+    part = torch.ops.aten.narrow(tensor, axis, 0, size).clone(memory_format=torch.contiguous_format)
+    return recording.current().tag(part, markers.HOLDS, (0,))
+
+
+def _symbol(count: Tensor, most: Any) -> Any:
+    symbol = count.clone().item()
+    private.assume(symbol >= 0)
+    private.assume(symbol <= most)
+    return symbol
+
+
+def _count(size: Any) -> Tensor:
+    return specs.convert(size, Spec((), "int64"))
+
+
+def even_out(sides: list[Tensors], inside: Callable[[int], Any]) -> Callable[[Tensors], Tensors]:
+    """Pad the results of a branch's arms to equal sizes, and give the way to undo that."""
+    count, cuts, groups = len(sides[0]), [], dict[str, tuple[int, Any]]()
+    for i in range(count):
+        shapes = [specs.spec_of(side[i]).shape for side in sides]
+        for axis, (first, second) in enumerate(zip(*shapes, strict=True)):
+            if first == second:
+                continue
+            gap = _difference(second, first)
+            if (key := str(gap)) not in groups:
+                groups[key] = len(sides[0]), gap
+            for arm, side in enumerate(sides):
+                with inside(arm):
+                    missing = private.at_least_zero(-gap if arm else gap)
+                    side[i] = _padded(side[i], axis, missing)
+                    if len(side) == groups[key][0]:
+                        side.append(_count(missing))
+            cuts.append((i, axis, key))
+
+    def undo(results: Tensors) -> Tensors:
+        lacks = {key: _symbol(results[at], abs(gap)) for key, (at, gap) in groups.items()}
+        for i, axis, key in cuts:
+            size = results[i].shape[axis] - lacks[key]
+            private.assume(size >= 0)
+            results[i] = _cut(results[i], axis, size)
+        return results[:count]
+
+    return undo
+
+
+class Growth:
+    """The growing part of one loop's state. Each group has a count of what it has gained."""
+
+    def __init__(self, inputs: Sequence[Spec]) -> None:
+        self.sizes = [
+            (i, axis, size)
+            for i, spec in enumerate(inputs)
+            for axis, size in enumerate(spec.shape)
+            if type(size) is Growing
+        ]
+        self.groups = {size.step: size for _, _, size in self.sizes}
+        self.gained: dict[str, Any] = {}
+
+    def specs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        found = list(inputs)
+        for i, axis, size in self.sizes:
+            shape = list(found[i].shape)
+            with private.unrecorded():
+                shape[axis] = _plain(size.first) + size.most * size.trips
+            found[i] = found[i]._replace(shape=tuple(shape))
+        return found + [Spec((), "int64")] * len(self.groups)
+
+    def unpack(self, tensors: Tensors, in_trip: bool) -> Tensors:
+        kept = len(tensors) - len(self.groups)
+        found, pairs = tensors[:kept], zip(self.groups.items(), tensors[kept:], strict=True)
+        self.gained = {
+            step: _symbol(count, size.most * (size.trips - in_trip))
+            for (step, size), count in pairs
+        }
+        for i, axis, size in self.sizes:
+            first = found[i].shape[axis] - size.most * size.trips
+            found[i] = _cut(found[i], axis, first + self.gained[size.step])
+        return found
+
+    def pack(self, tensors: Tensors, in_trip: bool) -> Tensors:
+        found, counts = list(tensors), dict[str, Any]()
+        for i, axis, size in self.sizes:
+            gained = found[i].shape[axis] - _plain(size.first)
+            least, most = private.bounds_of(gained - self.gained[size.step] if in_trip else 0)
+            if (
+                least < 0
+                or most > size.most
+                or str(counts.setdefault(size.step, gained)) != str(gained)
+            ):
+                raise refuse(
+                    "a tensor in this staged loop changes its size by more than a fixed step",
+                    "give it one size on every trip: pad it, and keep a length.",
+                )
+            found[i] = _padded(found[i], axis, size.most * size.trips - gained)
+        return found + list(map(_count, counts.values()))
+
+
+def trace(function: Callable[[Tensors], Tensors], inputs: Sequence[Spec]) -> "recording.Trace":
+    growth, state = Growth(inputs), recording.current()
+    blanks = list(map(specs.blank, growth.specs(inputs)))
+    traced = state.trace(lambda tensors: function(growth.unpack(tensors, True)), blanks)
+    state.latest = traced, growth
+    return traced
+
+
+def while_loop(body: Callable[[Tensors], Tensors], first: Tensors) -> Tensors:
+    """`body` replays the latest trace."""
+    state = recording.current()
+    traced, growth = state.latest
+
+    def trip(tensors: Tensors) -> Tensors:
+        traced.last_inputs = tensors[len(first) :]
+        return growth.pack(body(tensors[: len(first)]), True)
+
+    return growth.unpack(state.while_loop(trip, growth.pack(first, False)), False)
