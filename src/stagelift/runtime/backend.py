@@ -89,6 +89,7 @@ class Backend(ABC):
     skips_untaken = False  # whether `cond` and `while_loop` never run a path that is not taken
     stops_at_failure = False  # whether `stop_if` works; if not, `check` is used
     slices_by_data = False  # whether a slice of a tensor may have traced bounds
+    takes_segments = False  # whether `call` deals with any list of traced length, or only its own
     composites: tuple[type, ...] = ()  # immutable values that `split` takes apart
     references: tuple[type, ...] = ()  # variables that are not tensors: `snapshot` reads them
     streams: tuple[type, ...] = ()  # iterables that `source` opens

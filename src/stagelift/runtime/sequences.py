@@ -131,7 +131,8 @@ def length(value: Any) -> Any:
 def _size(size: Any) -> Any:
     if not is_staged(size):
         return size
-    return numbers.Number(numbers.scalar_of(size).tensor, int, (0, math.inf))
+    number = numbers.scalar_of(size)
+    return numbers.Number(number.tensor, int, (0, number.bounds[1]))
 
 
 def over(value: Any) -> Cursor | None:

@@ -358,7 +358,7 @@ def _for_framework(value: Any) -> Any:
     kind = type(value)
     if kind is numbers.Number:
         return value.operand()
-    if kind is forms.Segment and not value.grows:  # The back end deals with its own lists.
+    if kind is forms.Segment and not (value.grows or current().backend.takes_segments):
         value.used_whole()
     if kind is overrides.Visitor:
         return list(value)

@@ -25,7 +25,7 @@ from stagelift.backends.torch.gradients import is_random
 from stagelift.backends.torch.updates import Updates
 from stagelift.runtime import failures
 from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
-from stagelift.runtime.session import current, refuse
+from stagelift.runtime.session import current, local, refuse
 
 _TensorBase = torch.Tensor.__base__  # `isinstance` is several times quicker without a metaclass
 
@@ -33,6 +33,7 @@ _TensorBase = torch.Tensor.__base__  # `isinstance` is several times quicker wit
 class TorchBackend(Backend):
     name = "torch"
     packages = frozenset({"torch"})
+    takes_segments = True
     roll_from = 200  # PyTorch's loops are slower than straight code, and differentiate only once
 
     @property
@@ -57,13 +58,16 @@ class TorchBackend(Backend):
 
             return compiling.enter(run, function, arguments, options)
         mode = private.proxy_mode()
-        if mode is not None and mode.pre_dispatch and private.fake_mode() is not None:
-            recording.current()
-            with Updates():
-                return run(function, arguments, options)
-        if mode is not None or private.is_vmapping():
+        if private.is_vmapping() or (mode and not (mode.pre_dispatch and private.fake_mode())):
             return batching.enter(run, function, arguments, options)
-        return function(*arguments, **options)  # Another thread is compiling.
+        if mode is None:  # Another thread is compiling.
+            return function(*arguments, **options)
+        state = recording.current()
+        with Updates():
+            result = run(function, arguments, options)
+        if local.session is None:
+            state.buffers.note()
+        return result
 
     def is_tensor(self, value: object) -> bool:
         return issubclass(type(value), _TensorBase)  # type: ignore[arg-type]

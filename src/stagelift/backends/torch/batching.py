@@ -31,6 +31,7 @@ def enter(run: Callable[..., Any], function: Any, arguments: Any, options: Any) 
             return fake.requires_grad_().clone() if private.needs_grad(tensor) else fake
 
     def call(lifting: Lifting) -> Tensors:
+        lifting.state.is_batched = is_batched
         with reach.watching():
             results.append(run(function, arguments, options))
         found: dict[int, Tensor] = {}
@@ -40,6 +41,7 @@ def enter(run: Callable[..., Any], function: Any, arguments: Any, options: Any) 
         return list(found.values())
 
     outer = private.proxy_mode()
+    is_batched = outer is not None and private.is_vmapping()
     traced = capture(call, fake_of, mode, examples)
     outputs = (traced.graph if outer else _Batched(traced.graph).run)(*traced.inputs)
     real = dict(zip(map(id, traced.outputs), outputs, strict=True))

@@ -32,7 +32,7 @@ class Lifting(TorchFunctionMode):
             return self.fakes[id(value)]
         if not isinstance(value, torch.Tensor) or self.is_inside(value):
             return value
-        return self.add(value)
+        return value if value.is_meta else self.add(value)  # Fakes are made from meta tensors.
 
     def add(self, value: Any) -> Any:
         with private.outside_trace():

@@ -137,6 +137,9 @@ def restore_scopes(editor: Editor, dropped: set[fx.Node]) -> None:
         return visible(parent, block, place)
 
     for node in kept:
+        if node.target is aten.sym_size.int and not is_visible(node.args[0], blocks.of[node], node):
+            if isinstance(size := size_at(node, blocks.of[node], node), fx.Node):
+                private.retarget(node, operator.add, (size, 0))
         for position, read, block, place in blocks.reads(node):
             if (seen := visible(read, block, place)) is not read:
                 _repoint(node, position, read, seen)
@@ -173,6 +176,8 @@ def uncarry(editor: Editor) -> None:
 
 
 def has_effect(node: fx.Node) -> bool:
+    if markers.KEPT in node.meta:
+        return True
     if node.op != "call_function" or node.target in markers.JOINS:
         return node.op in ("placeholder", "output")
     if isinstance(node.target, private.OpOverload):
@@ -181,7 +186,7 @@ def has_effect(node: fx.Node) -> bool:
     return not (is_marker or is_symbol(node) or node.target is operator.getitem)
 
 
-def remove_dead_code(editor: Editor, spared: list[fx.Node]) -> None:
+def remove_dead_code(editor: Editor) -> None:
     """Erase the regions, joins and nodes in regions that no output or effect depends on."""
     nodes = list(editor.graph.nodes)
     blocks = Blocks(nodes)
@@ -190,7 +195,6 @@ def remove_dead_code(editor: Editor, spared: list[fx.Node]) -> None:
         for node in nodes
         if has_effect(node) or (blocks.of[node].parent is None and "unbacked_bindings" in node.meta)
     ]
-    pending += spared
     live = set(pending)
     for node in pending:
         needed = [*node.all_input_nodes, blocks.of[node].first]

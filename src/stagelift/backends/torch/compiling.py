@@ -5,14 +5,13 @@ export; its graph becomes one node of Dynamo's, and what it read becomes a guard
 Python objects are undone, and handed to Dynamo to make on every call.
 """
 
-import sys
 from collections import deque
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import torch
 
-from stagelift.backends.torch import reach, specs
+from stagelift.backends.torch import private, reach, specs
 from stagelift.backends.torch.capture import Lifting, capture
 from stagelift.backends.torch.private_dynamo import Dynamo, cell_setter, comptime
 from stagelift.backends.torch.reach import Guard, Place, Reach
@@ -44,6 +43,11 @@ class Call:
 
     def stage(self) -> Any:
         dynamo = self.dynamo
+        if private.is_vmapping():
+            self._refuse(
+                "compiled code calls a converted function under `torch.vmap`",
+                "convert the function that calls `torch.vmap`.",
+            )
         run = dynamo.constant(dynamo.local("run"))
         self.function = self._object(dynamo.local("function"))
         arguments = tuple(map(self._object, dynamo.items(dynamo.local("arguments"))))
@@ -138,7 +142,7 @@ class Call:
         if id(value) not in self.variables:
             if type(value) in IMMUTABLE or isinstance(value, torch.dtype | torch.device):
                 return dynamo.literal(value)
-            if isinstance(value, torch.Tensor | type) or type(value) is type(sys):
+            if isinstance(value, torch.Tensor | type | ModuleType):
                 self.reach.add(value)
             if place := self.reach.places.get(id(value)):
                 variable = dynamo.existing(value, self._source(place))
@@ -194,7 +198,7 @@ class Call:
                 old, new = place.attributes.get(name, UNBOUND), names.get(name, UNBOUND)
                 if not reach.same(old, new) and type(value) not in reach.PARTS:
                     _restore(value, name, old)
-                    self.writes.append(_write_for(place, name, new))
+                    self.writes.append(self._write_for(place, name, new))
             if items is not None and place.items is not None:
                 old, new = ([*part, *part.values()] for part in (place.items, items))
                 if len(old) != len(new) or not all(map(reach.same, old, new)):
@@ -203,6 +207,16 @@ class Call:
                     keys = tuple(place.items) if is_dict else None
                     content = Content(type(value), keys, tuple(place.items.values()))
                     ContentSlot(value, None, "").set(content)
+
+    def _write_for(self, place: Place, name: str, new: Any) -> tuple[Any, ...]:
+        holder = place.value
+        if type(holder) is dict:
+            return _set_item, holder, name, new
+        if type(holder) is CellType:
+            self.dynamo.guard(self._source(place), lambda cell: cell is holder, "is the same cell")
+            self.reach.add(setter := cell_setter(holder))
+            return _call, setter, new
+        return (_delete, holder, name) if new is UNBOUND else (_set, holder, name, new)
 
     def _guard(self) -> None:
         for place in self.reach.places.values():
@@ -236,19 +250,14 @@ def _restore(holder: Any, name: str, old: Any) -> None:
         base.__delattr__(holder, name) if old is UNBOUND else base.__setattr__(holder, name, old)
 
 
-def _write_for(place: Place, name: str, new: Any) -> tuple[Any, ...]:
-    if type(place.value) is dict:
-        return _set_item, place.value, name, new
-    if type(place.value) is CellType:
-        return _call, cell_setter(place.value), new
-    return (_delete, place.value, name) if new is UNBOUND else (_set, place.value, name, new)
-
-
 # Dynamo runs the rest.
 
 
 def _set(holder: Any, name: str, value: Any) -> None:
-    setattr(holder, name, value)
+    if isinstance(holder, type | ModuleType):
+        setattr(holder, name, value)
+    else:
+        object.__setattr__(holder, name, value)  # The class's own `__setattr__` has had its say.
 
 
 def _delete(holder: Any, name: str) -> None:

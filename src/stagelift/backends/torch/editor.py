@@ -72,7 +72,8 @@ class Editor:
     graph: fx.Graph
     root: torch.nn.Module  # holds what `get_attr` nodes name
     for_onnx: bool
-    any_input: bool  # may require a gradient when the graph runs, whether it does now or not
+    is_batched: bool  # it will run under `vmap`, in a trace
+    buffers: set[fx.Node]  # the inputs that are buffers, and so never require a gradient
     needs_grad: set[fx.Node] = field(default_factory=set)
     may_need_grad: set[fx.Node] = field(default_factory=set)
     homes: dict[fx.Node, fx.Node] = field(default_factory=dict)
@@ -125,6 +126,12 @@ class Editor:
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         same = value(node).dtype == dtype
         return node if same else self.call(aten._to_copy.default, node, dtype=dtype)
+
+    def constant(self, node: fx.Node) -> fx.Node:
+        """`node` with no gradient. Decomposition drops a `detach`, but not a view as integers."""
+        dtype = value(node).dtype
+        bits = self.call(aten.view.dtype, node, getattr(torch, f"int{torch.finfo(dtype).bits}"))
+        return self.call(aten.view.dtype, bits, dtype)
 
     def sizes(self, node: fx.Node) -> list[Any]:
         return [

@@ -13,6 +13,7 @@ from stagelift.backends.torch.editor import (
     is_float,
     name_of,
     refusal,
+    statistics_written,
     tags,
     value,
     written,
@@ -20,18 +21,20 @@ from stagelift.backends.torch.editor import (
 from stagelift.backends.torch.regions import Region
 
 _HALF = 1 << 32
+_SINGULAR = frozenset("sqrt rsqrt log log2 log10 log1p div reciprocal pow acos asin exp".split())  # noqa: SIM905
 
 
 def is_differentiable(editor: Editor, region: Region) -> bool:
     """Whether a gradient can pass through the region. If not, autograd is kept out of it."""
     inputs = [node.args[1] for node in region.carried()] + region.captured()
-    if not any(map(is_float, inputs)):
+    if editor.may_need_grad.isdisjoint(inputs):
         return False
-    outside = editor.without_grad.issuperset([region.first, *region.nodes()])
-    if not outside and any(map(is_float, markers.following(region.end))):
+    if editor.without_grad.issuperset([region.first, *region.nodes()]):
+        return False
+    if not editor.may_need_grad.isdisjoint(markers.following(region.end)):
         return True
     editor.at(region.first)
-    for node in filter(is_float, region.captured()):
+    for node in filter(editor.may_need_grad.__contains__, region.captured()):
         region.substitute(node, editor.call(aten.detach.default, node))
     for node in filter(is_float, region.carried()):
         node.update_arg(1, editor.call(aten.detach.default, node.args[1]))
@@ -67,6 +70,23 @@ def check_random(editor: Editor, region: Region) -> None:
     for join in markers.following(region.end):
         if join in editor.may_need_grad:
             _bar(editor, join)
+
+
+def cut_at_numbers(editor: Editor) -> None:
+    """No gradient passes `.item()`, even after decomposition."""
+
+    def reaches_output(start: fx.Node) -> bool:
+        found, seen = [start], {start}
+        for node in found:
+            users = [u for u in node.users if u not in seen and (is_float(u) or u.op == "output")]
+            found += users
+            seen.update(users)
+        return any(node.op == "output" or written(node) for node in found)
+
+    for node in editor.graph.find_nodes(op="call_function", target=aten.detach.default):
+        if markers.NUMBER in node.meta and node.args[0] in editor.may_need_grad:
+            if reaches_output(node):
+                editor.replace(node, editor.at(node).constant(node.args[0]))
 
 
 def _bar(editor: Editor, node: fx.Node) -> None:
@@ -128,7 +148,7 @@ def tie_state(editor: Editor, region: Region) -> None:
         nothing = editor.call(aten.sum.default, _none_of(editor, source))
         zero = nothing if zero is None else _less(editor, zero, nothing)
     for node in carried:
-        if sources not in ([], [node.args[1]]):
+        if node in editor.may_need_grad and sources not in ([], [node.args[1]]):
             node.update_arg(1, _less(editor, node.args[1], zero))
 
 
@@ -170,21 +190,61 @@ def _as_floats(editor: Editor, node: Any) -> list[fx.Node]:
     return [editor.cast(part, torch.float64) for part in (high, low)]
 
 
-def find_dependents(editor: Editor) -> None:
+def detach_constant_results(editor: Editor, region: Region) -> None:
+    """The operators make every result require a gradient, which a buffer would then keep."""
+    for join in markers.following(region.end):
+        if is_float(join) and join not in editor.may_need_grad:
+            users = list(join.users)
+            detached = editor.at(markers.after(join)).call(aten.detach.default, join)
+            for user in users:
+                user.replace_input_with(join, detached)
+
+
+def sink_singular(editor: Editor, region: Region) -> None:
+    """Work out again, in the one arm that uses it, a value whose derivative may be infinite.
+
+    Eager PyTorch does not differentiate `d = squares.sqrt()` if `d` goes unused, as it does after
+    `if d > 0:`. A graph would pass it a gradient of zero, and get NaN.
+    """
+
+    def is_singular(node: fx.Node, depth: int = 4) -> bool:
+        if not depth or node not in editor.may_need_grad or torch.Tag.pointwise not in tags(node):
+            return False
+        if not editor.written_homes.isdisjoint(map(editor.home, (node, *node.all_input_nodes))):
+            return False
+        inputs = node.all_input_nodes
+        return name_of(node) in _SINGULAR or any(is_singular(n, depth - 1) for n in inputs)
+
+    def again(node: Any) -> Any:
+        if not is_singular(node):
+            return node
+        return editor.call(node.target, *fx.node.map_arg(node.args, again), **node.kwargs)
+
+    for node in filter(is_singular, region.captured()):
+        arms = [arm for arm in region.arms if arm.reads(node)]
+        if len(arms) == 1 and all(type(option) is not fx.Node for option in node.kwargs.values()):
+            editor.at(arms[0].start())
+            region.substitute(node, again(node), arms)
+
+
+def find_dependents(editor: Editor, any_input: bool) -> None:
     """Note the nodes that require a gradient now, and those that may on another input."""
     sources = [n for n in editor.graph.nodes if n.op in ("placeholder", "get_attr") and is_float(n)]
     sharers = defaultdict(list)
     for node in filter(is_float, editor.graph.nodes):
         sharers[editor.home(node)].append(node)
+    required = list(filter(private.required_grad, sources))
+    possible = [node for node in sources if node.op == "placeholder" and node not in editor.buffers]
     for found, pending in (
-        (editor.may_need_grad, [n for n in sources if editor.any_input or value(n).requires_grad]),
-        (editor.needs_grad, [node for node in sources if value(node).requires_grad]),
+        (editor.may_need_grad, [*required, *(possible if any_input else ())]),
+        (editor.needs_grad, required if torch.is_grad_enabled() else []),
     ):
         found.update(pending)
         for node in pending:
             for user in node.users:
                 if not _stops_gradient(editor, user):
-                    changed = (n for view in written(user) for n in sharers[editor.home(view)])
+                    views = (v for v in written(user) if v not in statistics_written(user))
+                    changed = (n for view in views for n in sharers[editor.home(view)])
                     reached = [user, *changed] if user not in found else []
                     pending += (other for other in reached if other not in found)
                     found.update(reached)

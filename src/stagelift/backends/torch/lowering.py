@@ -11,17 +11,20 @@ from stagelift.backends.torch.regions import Region, outline
 from stagelift.backends.torch.writes import fold_copies, write_back
 
 
-def lower(editor: Editor, dropped: set[fx.Node], spared: list[fx.Node], grad_enabled: bool) -> None:
+def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
+    """A graph that stands alone may be differentiated later, by any input but its buffers."""
     cleaning.hoist_constants(editor, dropped)
     cleaning.restore_scopes(editor, dropped)
-    cleaning.survey(editor, grad_enabled)
+    cleaning.survey(editor, stands_alone or torch.is_grad_enabled())
     cleaning.uncarry(editor)
     cleaning.remove_copies(editor)
-    cleaning.remove_dead_code(editor, spared)
+    cleaning.remove_dead_code(editor)
     aliases.synchronise(editor)
     if not editor.for_onnx:
-        gradients.find_dependents(editor)
+        gradients.find_dependents(editor, stands_alone)
         gradients.check_custom_functions(editor)
+        if stands_alone:
+            gradients.cut_at_numbers(editor)
     has_loop = bool(editor.graph.find_nodes(op="call_function", target=markers.loop))
     opened: list[list[Any]] = []
     for node in list(editor.graph.nodes):
@@ -41,17 +44,23 @@ def lower(editor: Editor, dropped: set[fx.Node], spared: list[fx.Node], grad_ena
 def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
     write_back(editor, region)
     fold_copies(editor, region.nodes())
-    if selecting.pays(region):
+    if not region.is_loop:
+        gradients.sink_singular(editor, region)
+    if editor.is_batched:
+        selecting.check_batchable(region)
+    if editor.is_batched or selecting.pays(region):
         return selecting.select(editor, region)
     if not editor.for_onnx and gradients.is_differentiable(editor, region):
         gradients.check_random(editor, region)
         if region.is_loop:
             gradients.tie_state(editor, region)
             test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
+            gradients.detach_constant_results(editor, region)
             call = outline(editor, region)
             if test.target is aten.full.default and test.args[1]:
                 return None
             region = gradients.guard_loop(editor, call, test)
+        gradients.detach_constant_results(editor, region)
         gradients.float_results(editor, region)
     if needs_loop and not region.is_loop:
         _add_idle_loop(editor, region)

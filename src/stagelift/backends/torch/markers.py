@@ -19,7 +19,8 @@ NUMBER = "stagelift_number"  # a Python number in eager code
 UNSHARED = "stagelift_unshared"  # a new tensor where its argument is a number, else an alias
 OWN_COPY = "stagelift_copy"  # a copy that is needless unless either side is written to
 NO_BACKWARD = "stagelift_no_backward"  # why no gradient may pass through it
-KEYS = NO_BACKWARD, STACK, HOLDS, NUMBER, UNSHARED, OWN_COPY
+KEPT = "stagelift_kept"  # export will look it up by name
+KEYS = KEPT, NO_BACKWARD, STACK, HOLDS, NUMBER, UNSHARED, OWN_COPY
 
 
 def _marker(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stagelift.backends.torch import private, recording, specs, subscripts
-from stagelift.runtime import branching, failures, numbers
+from stagelift.runtime import branching, failures, forms, layout, numbers, sequences
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import current, negate
 
@@ -73,8 +73,28 @@ def _holds_tensor(data: Any) -> bool:
     return False
 
 
+def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """`stack`, `cat` or `tensor` of a list whose length is traced."""
+    whole = layout.stack(next(filter(sequences.has_segment, (*arguments, *options.values()))))
+    is_flat = type(whole.element) in (forms.Array, forms.Scalar)
+    if name not in ("stack", "cat", "concat", "tensor") or not is_flat or not arguments:
+        whole.used_whole()
+    count = subscripts.as_symbol(numbers.Number(whole.length, int, (0, whole.capacity)))
+    private.assume(count <= whole.capacity)
+    if name != "tensor":
+        failures.raise_if(whole.length == 0, RuntimeError(f"{name} expects a non-empty list"))
+    rows = whole.buffers[0][:count].clone()
+    if name == "tensor":
+        return rows.detach().to(**options) if options else rows.detach()
+    axis = (*arguments[1:], *options.values(), 0)[0] % (rows.dim() - (name != "stack"))
+    rows = rows.movedim(0, axis).contiguous()
+    return rows if name == "stack" else rows.flatten(axis, axis + 1)
+
+
 def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
+    if current().interpret_all and any(map(sequences.has_segment, (*arguments, *options.values()))):
+        return _joined(name, function, arguments, options)
     if name in _FROM_DATA and arguments:
         if _has_operand(arguments[0]) or _holds_tensor(arguments[0]):
             empty = function(0, *arguments[1:], **options)

@@ -39,6 +39,7 @@ try:
     from torch.fx.experimental import proxy_tensor, symbolic_shapes
     from torch.utils import _pytree
     from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     function_modes = torch._C._len_torch_function_stack
@@ -165,9 +166,12 @@ def bounds_of(size: Any) -> tuple[float, float]:
     return float(known.lower), float(known.upper)
 
 
-def at_least_zero(size: Any) -> Any:
-    least, most = bounds_of(size)
-    return 0 if most <= 0 else size if least >= 0 else torch.sym_max(size, 0)
+def new_size() -> Any:
+    """A size that only the running graph knows. The next node that is tracked defines it."""
+    environment = fake_mode().shape_env
+    size = environment.create_unbacked_symint()
+    environment.constrain_symbol_range(size.node.expr, 0, int_oo)
+    return size
 
 
 def pytree_parts(value: Any) -> tuple[list[Any], Any] | None:
@@ -188,6 +192,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     own = module._forward_hooks, module._forward_pre_hooks
     own += module._backward_hooks, module._backward_pre_hooks  # type: ignore[assignment]
     return any(own) or bool(torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
+def set_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Assign without running the hooks that watch assignments."""
+    module._buffers[name] = tensor
 
 
 def state_of(module: torch.nn.Module) -> list[Any]:
@@ -283,3 +292,17 @@ def size_from_inputs(size: Any, sources: dict[Any, Any], combine: Any) -> Any:
 
 def expression_of(size: Any) -> Any:
     return size.node.expr
+
+
+def alias_at(node: fx.Node, tracer: Any) -> Any:
+    """A tensor that stands for `node`."""
+    with unrecorded():
+        tensor = node.meta["val"].detach()
+    kept = dict(node.meta)
+    track(tensor, node, tracer)
+    node.meta = kept
+    return tensor
+
+
+def required_grad(node: fx.Node) -> bool:
+    return bool(getattr(node.meta.get("tensor_meta"), "requires_grad", False))

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +21,9 @@ import torch
 from stagelift.backends.torch import private
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, attributes, members
 
-_REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "copy"})
+# Code that uses one of these may read attributes that it does not name.
+_REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"})
+_REFLECTIVE |= {"astuple", "copy", "deepcopy", "replace"}
 _OPAQUE_PACKAGES = frozenset({"stagelift", "numpy", "sympy", "logging", "threading", "typing"})
 PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),
@@ -129,11 +132,14 @@ class Reach:
         module = str(frame.f_globals.get("__name__"))
         package = package_of(module)
         if package in _OPAQUE_PACKAGES or package in sys.stdlib_module_names:
-            self.is_reflective |= code.co_name in _REFLECTIVE and package in ("copy", "dataclasses")
             return
         if package == "torch" and not module.startswith(("torch.nn.", "torch.ao.nn.")):
             return
-        if code.co_filename.startswith(("<eval_with_key>", "<frozen")):
+        if code.co_filename.startswith("<eval_with_key>"):
+            return
+        callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+        if callers & {"_find_and_load", "callHandlers"}:  # An import or a log adds no operation.
+            del self._codes[id(code)]
             return
         names = {
             *code.co_names,
@@ -144,7 +150,7 @@ class Reach:
         for place in list(self.namespaces):
             self._note_names(place, new if type(place.value) is not dict else set())
         if package != "torch":
-            self.is_reflective |= not _REFLECTIVE.isdisjoint(code.co_names)
+            self.is_reflective |= not _REFLECTIVE.isdisjoint(names)
             if id(frame.f_globals) not in self.places:
                 place = self.places[id(frame.f_globals)] = Place(frame.f_globals, is_namespace=True)
                 self.namespaces.append(place)

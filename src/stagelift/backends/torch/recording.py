@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from stagelift.backends.torch import lowering, markers, private
-from stagelift.backends.torch.editor import Editor, is_tensor, value
+from stagelift.backends.torch.buffers import Buffers
+from stagelift.backends.torch.editor import Editor, value
 from stagelift.errors import Location
 from stagelift.runtime.backend import Graph, Tensor, Tensors
 from stagelift.runtime.session import callers, locate
@@ -42,7 +43,7 @@ class Recording:
         self.tracer, self.graph = tracer, tracer.graph
         self.for_onnx = torch.onnx.is_in_onnx_export()
         self.stands_alone = True  # the graph may be saved, and run on any input
-        self.is_marked = False
+        self.is_marked = self.is_batched = False
         self.dropped: set[fx.Node] = set()
         self.renamed: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
@@ -53,12 +54,7 @@ class Recording:
         self.lift: Callable[[Any], Any] = lambda tensor: tensor
         inputs = [value(node) for node in self.graph.find_nodes(op="placeholder")]
         self.adapt_to([tensor for tensor in inputs if isinstance(tensor, torch.Tensor)])
-        root = getattr(tracer, "scope_root", None)
-        self.buffers = [
-            (module, name, buffer)
-            for module in (root.modules() if root else ())
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        ]
+        self.buffers = Buffers(tracer)
         self.graph.create_node = self._create_node
 
     def adapt_to(self, inputs: Tensors) -> None:
@@ -80,36 +76,17 @@ class Recording:
 
     def _finish(self, output: fx.Node) -> None:
         with self.graph.inserting_before(output):
-            spared = self._store_buffers(output)
+            self.buffers.store(output)
         if not self.is_marked:
             return
         for old, new in self.renamed.items():
             old.replace_all_uses_with(new)
-        editor = Editor(self.graph, self.tracer.root, self.for_onnx, self.stands_alone)
+        buffers = set() if self.for_onnx else self.buffers.nodes()
+        editor = Editor(self.graph, self.tracer.root, self.for_onnx, self.is_batched, buffers)
         with private.unrecorded():
             if self.stands_alone:
                 lowering.add_checks(editor, output, self.codes)
-            lowering.lower(editor, self.dropped, spared, torch.is_grad_enabled())
-
-    def _store_buffers(self, output: fx.Node) -> list[fx.Node]:
-        """A graph cannot rebind a buffer, so the last value assigned is copied into it."""
-        now = [
-            (module, name, old, getattr(module, name, None)) for module, name, old in self.buffers
-        ]
-        changed = [
-            (module, name, old, new.detach().clone())
-            for module, name, old, new in now
-            if new is not old and isinstance(new, torch.Tensor) and type(old) is private.FakeTensor
-        ]
-        storages = {private.storage_of(old) for _, _, old, _ in changed}
-        for result in filter(is_tensor, output.all_input_nodes):
-            if private.storage_of(value(result)) in storages:
-                copy = self.mark(torch.ops.aten.clone.default, result)
-                private.track(self.blank(value(result)), copy, self.tracer)
-                output.replace_input_with(result, copy)
-        for module, name, old, new in changed:
-            setattr(module, name, old.copy_(new))
-        return [self.node_of(old) for _, _, old, _ in changed]
+            lowering.lower(editor, self.dropped, self.stands_alone)
 
     def last(self) -> fx.Node:
         return next(iter(reversed(self.graph.nodes)))  # type: ignore[no-any-return]
@@ -137,13 +114,14 @@ class Recording:
         node.meta[markers.STACK] = first.meta[markers.STACK]
         return node
 
-    def blank(self, like: Tensor) -> Tensor:
+    def join(self, marker: Any, place: fx.Node, *sides: fx.Node) -> Tensor:
+        like = value(sides[0])
         with private.unrecorded():
-            return torch.empty(like.shape, dtype=like.dtype, device=like.device)
-
-    def join(self, marker: Any, *arguments: Any, like: Tensor) -> Tensor:
-        tensor = self.blank(self.lift(like))
-        private.track(tensor, self.mark(marker, *arguments), self.tracer)
+            sizes = zip(like.shape, value(sides[-1]).shape, strict=True)
+            tensor = like.new_empty(
+                [a if str(a) == str(b) else private.new_size() for a, b in sizes]
+            )
+        private.track(tensor, self.mark(marker, place, *sides), self.tracer)
         return tensor
 
     def trace(self, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Trace:
@@ -174,27 +152,18 @@ class Recording:
         )
         with self.graph.inserting_before(first):  # for the nodes of constants
             sides = [list(map(self.node_of, side)) for side in (if_true, if_false)]
-        joins = [
-            self.join(markers.merged, end, *pair, like=like)
-            for like, *pair in zip(if_true, *sides, strict=True)
-        ]
+        joins = [self.join(markers.merged, end, *pair) for pair in zip(*sides, strict=True)]
         return undo(joins)  # type: ignore[no-any-return]
 
     def while_loop(self, body: Callable[[Tensors], Tensors], state: Tensors) -> Tensors:
         starts = list(map(self.node_of, state))
         first = self.open(markers.loop)
-        carried = [
-            self.join(markers.carried, first, start, start, like=like)
-            for start, like in zip(starts, state, strict=True)
-        ]
+        carried = [self.join(markers.carried, first, start, start) for start in starts]
         nodes = list(map(self.node_of, carried))
         for node, result in zip(nodes, body(carried), strict=True):
             node.update_arg(2, self.node_of(result))
         end = self.close(first, nodes[0])
-        return [
-            self.join(markers.final, end, node, like=like)
-            for node, like in zip(nodes, state, strict=True)
-        ]
+        return [self.join(markers.final, end, node) for node in nodes]
 
     def token(self) -> Tensor:
         """A counter that each effect reads and writes. It is made at the start of the graph."""
@@ -216,7 +185,10 @@ class Recording:
         tensor = self.lift(tensor)
         version, known = private.version_of(tensor), self.snapshots.get(id(tensor))
         if known is None or known[1] != version or tensor.is_inference():
-            copy = (tensor.detach() if tensor.is_floating_point() else tensor).clone()
+            read = (
+                self.tag(tensor.detach(), markers.NUMBER) if tensor.is_floating_point() else tensor
+            )
+            copy = read.clone()
             self.tag(self.tag(copy, markers.OWN_COPY), markers.NUMBER)
             known = self.snapshots[id(tensor)] = tensor, version, copy
         return known[2]

@@ -29,6 +29,9 @@ class Arm:
     def joins(self) -> list[fx.Node]:
         return markers.following(self.joined_at)
 
+    def reads(self, outer: fx.Node) -> bool:
+        return outer in self.results() or not outer.users.keys().isdisjoint(self.nodes())
+
     def results(self) -> list[Any]:
         return [join.args[self.position] for join in self.joins()]
 
@@ -120,6 +123,10 @@ def _own_symbols(editor: Editor, region: Region) -> None:
                 editor.at(arm.start())
                 again = editor.node(node.target, node.args, value(node), **node.kwargs)
                 region.substitute(node, again, [arm])
+    sizes: dict[str, fx.Node] = {}  # PyTorch names an operand after its symbol.
+    for node in filter(is_symbol, region.captured()):
+        if (first := sizes.setdefault(str(value(node)), node)) is not node:
+            region.substitute(node, first)
     for node in region.nodes():
         if node.target is aten.lift_fresh_copy.default:  # It takes only a constant.
             private.retarget(node, aten.clone.default, node.args)

@@ -13,6 +13,7 @@ from stagelift.backends.torch.editor import (
     is_float,
     is_tensor,
     name_of,
+    refusal,
     tags,
     value,
     written,
@@ -24,6 +25,7 @@ _LINEAR = frozenset("add sub rsub neg full clone detach _to_copy to where sum me
 _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod", "div"})
 _HARMLESS = _LINEAR | _DIVISIONS | {"zeros_like", "ones_like", "scalar_tensor", "__and__", "__or__"}
 _HARMLESS |= {"max", "min", "any", "all", "dot", "reshape", "_assert_tensor_metadata"}
+_MAY_FAIL = _DIVISIONS | {"index", "index_put", "index_put_", "gather", "embedding", "host_call"}
 
 
 def _is_harmless(node: fx.Node) -> bool:
@@ -52,6 +54,18 @@ def pays(region: Region) -> bool:
     return sum(work) <= _MAX_ELEMENTS
 
 
+def check_batchable(region: Region) -> None:
+    """Under `vmap` in a graph, every example runs both arms."""
+    risky = [n for n in region.nodes() if name_of(n) in _MAY_FAIL and not _is_harmless(n)]
+    if region.is_loop or risky:
+        what = "loop" if region.is_loop else f"branch, which uses `{name_of(risky[0])}`,"
+        raise refusal(
+            region.first,
+            f"this staged {what} cannot run under `torch.vmap` inside another trace",
+            "write it for the whole batch with a mask, or call `torch.vmap` outside the trace.",
+        )
+
+
 def select(editor: Editor, region: Region) -> None:
     test: Any = region.first.args[0]
     if editor.home(test) in editor.written_homes:
@@ -59,10 +73,9 @@ def select(editor: Editor, region: Region) -> None:
     for arm, taken_if in zip(region.arms, (True, False), strict=True):
         # The arm that is not taken may have an infinite derivative, and zero times that is NaN.
         steep = [n for n in arm.nodes() if n in editor.may_need_grad and name_of(n) not in _LINEAR]
-        reads = {read for node in arm.nodes() for read in node.all_input_nodes} if steep else ()
-        for node in region.captured():
-            if node in reads and node in editor.may_need_grad:
-                sides = node, editor.at(region.first).call(aten.detach.default, node)
+        for node in region.captured() if steep else ():
+            if arm.reads(node) and node in editor.may_need_grad:
+                sides = node, editor.at(region.first).full([], 1, value(node).dtype, node)
                 masked = editor.where(test, *(sides if taken_if else sides[::-1]))
                 region.substitute(node, masked, [arm])
     joins = markers.following(region.end)

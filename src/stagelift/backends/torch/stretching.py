@@ -38,7 +38,9 @@ def _plain(size: Any) -> Any:
 
 def _difference(larger: Any, smaller: Any) -> Any:
     with private.unrecorded():
-        return _plain(larger) - _plain(smaller)
+        gap = _plain(larger) - _plain(smaller)
+    fixed = gap if type(gap) is int else private.fixed_value(gap)
+    return gap if fixed is None else fixed
 
 
 def stretched(first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Spec | None:
@@ -85,28 +87,29 @@ def _count(size: Any) -> Tensor:
 
 
 def even_out(sides: list[Tensors], inside: Callable[[int], Any]) -> Callable[[Tensors], Tensors]:
-    """Pad the results of a branch's arms to equal sizes, and give the way to undo that."""
-    count, cuts, groups = len(sides[0]), [], dict[str, tuple[int, Any]]()
+    """Pad results whose sizes differ by a constant, and give the way to undo that.
+
+    `cond` itself would give each a size of its own, with no bound and no tie to the others.
+    """
+    count, cuts, groups = len(sides[0]), [], dict[int, int]()
     for i in range(count):
         shapes = [specs.spec_of(side[i]).shape for side in sides]
         for axis, (first, second) in enumerate(zip(*shapes, strict=True)):
-            if first == second:
+            if first == second or type(gap := _difference(second, first)) is not int:
                 continue
-            gap = _difference(second, first)
-            if (key := str(gap)) not in groups:
-                groups[key] = len(sides[0]), gap
+            groups.setdefault(gap, len(sides[0]))
             for arm, side in enumerate(sides):
                 with inside(arm):
-                    missing = private.at_least_zero(-gap if arm else gap)
+                    missing = max(-gap if arm else gap, 0)
                     side[i] = _padded(side[i], axis, missing)
-                    if len(side) == groups[key][0]:
+                    if len(side) == groups[gap]:
                         side.append(_count(missing))
-            cuts.append((i, axis, key))
+            cuts.append((i, axis, gap))
 
     def undo(results: Tensors) -> Tensors:
-        lacks = {key: _symbol(results[at], abs(gap)) for key, (at, gap) in groups.items()}
-        for i, axis, key in cuts:
-            size = results[i].shape[axis] - lacks[key]
+        lacks = {gap: _symbol(results[at], abs(gap)) for gap, at in groups.items()}
+        for i, axis, gap in cuts:
+            size = results[i].shape[axis] - lacks[gap]
             private.assume(size >= 0)
             results[i] = _cut(results[i], axis, size)
         return results[:count]

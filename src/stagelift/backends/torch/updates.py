@@ -32,6 +32,6 @@ _AUGMENTED = frozenset(
     [f"{name}_" for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")]
     + [
         f"__i{n}__"
-        for n in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-    ]  # noqa: SIM905
+        for n in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+    ]
 )

@@ -41,7 +41,9 @@ def write_back(editor: Editor, region: Region) -> None:
             copies = [_redirect(editor, arm, home, home, statistics) for arm in region.arms]
             joined = markers.merged, region.end, *copies  # type: ignore[assignment]
         result = editor.at(markers.after(region.end)).join(*joined, like=home)
-        if all(_is_untracked(editor, node, view) for node, view in uses):
+        if home in editor.buffers and home not in editor.may_need_grad:
+            result = editor.constant(result) if value(home).is_floating_point() else result
+        elif all(_is_untracked(editor, node, view) for node, view in uses):
             home, result = (editor.call(aten.detach.default, node) for node in (home, result))
         editor.call(aten.copy_.default, home, result)
 
