@@ -3,7 +3,6 @@ import types
 import numpy as np
 import onnx
 import onnxruntime
-import pytest
 import torch
 
 import stagelift
@@ -92,12 +91,8 @@ def onnx_runner(model, example, **options):
 class Onnx(Export):
     name = "onnx"
     names_errors = False
+    differentiates = "nothing"
     is_slow = True
-
-    def stage(self, function, example):
-        if isinstance(function, Gradient):
-            pytest.skip("an ONNX model has no gradient")
-        return super().stage(function, example)
 
     def graph(self, program, example):
         return onnx_runner(program, example)
@@ -110,10 +105,8 @@ class Compile(Export):
 
     def graph(self, program, example):
         torch.compiler.reset()
-        compiled = torch.compile(
-            stagelift.convert(program.function), fullgraph=True, backend="aot_eager"
-        )
-        return compiled
+        converted = stagelift.convert(program.function)
+        return torch.compile(converted, fullgraph=True, backend="aot_eager")
 
 
 TARGETS = [Export(), Onnx(), Compile()]

@@ -200,7 +200,7 @@ class _Lanes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        """For `grad` inside `vmap`: the region runs again, on lanes, and is differentiated there."""
+        """For `grad` inside `vmap`: the region runs again on lanes, and is differentiated."""
         values = [o if v is None else v for v, o in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, need in enumerate(ctx.needs_input_grad[2:]) if need]
 

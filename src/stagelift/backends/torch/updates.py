@@ -7,6 +7,10 @@ from torch.overrides import TorchFunctionMode
 from stagelift.backends.torch import markers, recording
 from stagelift.runtime.session import local
 
+_METHODS = "add sub mul div floor_divide remainder pow"
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_AUGMENTED = {f"{n}_" for n in _METHODS.split()} | {f"__i{n}__" for n in _OPERATORS.split()}
+
 
 class Updates(TorchFunctionMode):
     """Updates a copy, and gives that back for Python to bind to the name.
@@ -26,12 +30,3 @@ class Updates(TorchFunctionMode):
                 arguments = copy, *arguments[1:]
                 session.blurred[id(copy)] = copy
         return function(*arguments, **options or {})
-
-
-_AUGMENTED = frozenset(
-    [f"{name}_" for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")]
-    + [
-        f"__i{n}__"
-        for n in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-    ]
-)
