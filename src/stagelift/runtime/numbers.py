@@ -1,5 +1,6 @@
 """Python numbers that depend on traced values, and keep Python's arithmetic."""
 
+import functools
 import itertools
 import math
 import operator
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from stagelift.runtime import failures, text
+from stagelift.runtime import failures, tables, text
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.session import Staged, both, current, either, negate, read, refuse
 
@@ -22,7 +23,7 @@ Bounds = tuple[float, float]
 class Number(Staged):
     """A 0-d tensor that eager Python holds as a bool, int or float."""
 
-    __slots__ = ("bounds", "kind", "line", "mixed", "tensor")
+    __slots__ = ("bounds", "kind", "line", "mixed", "table", "tensor")
     __array_priority__ = 1000  # NumPy's operators give way to ours
 
     def __init__(
@@ -32,6 +33,7 @@ class Number(Staged):
         self.bounds = (0, 1) if kind is bool else bounds
         self.mixed = mixed  # a narrower kind on some paths
         self.line = tensor, 1, 0  # an int equals `line[0] * line[1] + line[2]`
+        self.table: tables.Table | None = None
 
     if TYPE_CHECKING:  # The binary operators are added below.
 
@@ -70,10 +72,12 @@ class Number(Staged):
 
     def __neg__(self) -> Any:
         low, high = self.bounds
-        return _unary("negative", +self, (-high, -low))
+        staged = functools.partial(_unary, "negative", +self, (-high, -low))
+        return tables.exactly(operator.neg, [self], staged, True)
 
-    def __abs__(self) -> "Number":
-        return _unary("abs", +self, (0, max(map(abs, self.bounds))))
+    def __abs__(self) -> Any:
+        staged = functools.partial(_unary, "abs", +self, (0, max(map(abs, self.bounds))))
+        return tables.exactly(abs, [self], staged, True)
 
     def __invert__(self) -> Any:
         if self.kind is float:
@@ -138,9 +142,13 @@ _LOGIC = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor"}
 
 
 def _method(name: str, reflected: bool) -> Callable[[Number, Any], Any]:
-    if reflected:
-        return lambda self, other: binary(name, other, self)
-    return lambda self, other: binary(name, self, other)
+    python, whole = getattr(operator, f"__{name}__"), name not in ("truediv", "pow")
+
+    def method(self: Number, other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        return tables.exactly(python, operands, lambda: binary(name, *operands), whole)
+
+    return method
 
 
 for _name in _ARITHMETIC | _COMPARISONS:

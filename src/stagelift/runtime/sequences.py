@@ -1,5 +1,6 @@
 """Sequences whose length or position is traced, and the iterators that a graph can step."""
 
+import functools
 import itertools
 import math
 import operator
@@ -9,7 +10,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stagelift.runtime import branching, choices, failures, forms, indexing, numbers, streams
+from stagelift.runtime import (
+    branching,
+    choices,
+    failures,
+    forms,
+    indexing,
+    numbers,
+    streams,
+    tables,
+)
 from stagelift.runtime.session import Staged, current, is_staged, refuse
 
 
@@ -30,6 +40,12 @@ def _stepped(start: Any, step: Any, index: Any, bounds: "numbers.Bounds") -> Any
     """`start + step * index`."""
     if not any(map(is_staged, (start, step, index))):
         return start + step * index
+    operands = start, step, index
+    staged = functools.partial(_step, *operands, bounds)
+    return tables.exactly(lambda a, b, i: a + b * i, operands, staged, True)
+
+
+def _step(start: Any, step: Any, index: Any, bounds: "numbers.Bounds") -> Any:
     if type(step) is not int or step != 1:
         index = numbers.Number(_unchecked("multiply", step, index), int)
     if type(start) is not int or start:

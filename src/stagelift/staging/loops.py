@@ -16,6 +16,7 @@ from stagelift.runtime import (
     regions,
     sequences,
     streams,
+    tables,
 )
 from stagelift.runtime.journal import ABSENT, ContentSlot, Slot
 from stagelift.runtime.looping import Loop, LoopOptions
@@ -212,6 +213,8 @@ class While(_Statement):
 
 
 class For(_Statement):
+    is_rolled = False  # in the graph only for speed
+
     def loop(self) -> None:
         frame, self.header = self.frame, self.node.target
         if frame.path:
@@ -282,6 +285,8 @@ class For(_Statement):
             position = self.advance()
             if is_staged(position) and bound is not None:
                 position = numbers.Number(position.tensor, int, (0, bound - 1))
+                if self.is_rolled:
+                    position.table = tables.Table(position.tensor, lambda: range(bound))
             alive = self._trip(cursor.item(position))
             check()
             return both(alive, within(self.counter.get()))
@@ -328,10 +333,12 @@ class For(_Statement):
 
         def rolled() -> None:
             session.rolling += 1
+            self.is_rolled = True
             try:
                 self._stage(cursor, True, may_promote=lambda key: key is self.counter)
             finally:
                 session.rolling -= 1
+                self.is_rolled = False
 
         if not self.attempt(rolled):
             return False

@@ -21,6 +21,7 @@ from stagelift.runtime import (
     regions,
     sequences,
     streams,
+    tables,
     text,
 )
 from stagelift.runtime.backend import Spec
@@ -146,6 +147,13 @@ def _quantifier(original: Any, items: Any) -> Any:
 def _extreme(original: Any, *given: Any, key: Any = None, **default: Any) -> Any:
     if key is None and _is_plain(*given):
         return original(*given, **default)
+    if (
+        key is None
+        and len(given) > 1
+        and any(getattr(v, "table", 0) for v in given if type(v) is Number)
+    ):
+        staged = functools.partial(_extreme, original, given)
+        return tables.exactly(original, given, staged, True)
     beats = "lt" if original.__name__ == "min" else "gt"
 
     def better(best: Any, item: Any) -> Any:
@@ -360,6 +368,8 @@ def _cast(original: Any, value: Any, *rest: Any, **options: Any) -> Any:
         return method(*rest, *options.values())
     if not is_staged(value):
         return original(value, *rest, **options)
+    if type(value) is Number and value.table and not options and original is not operator.index:
+        return tables.exactly(original, (value, *rest), lambda: round(value, *rest), False)
     if original is round:
         digits = (*rest, *options.values(), None)[0]
         if type(value) is Number or digits is not None:
@@ -465,7 +475,10 @@ def _math(original: Any, *arguments: Any) -> Any:
     if choices.Choice in map(type, arguments):
         return choices.spread(functools.partial(_math, original), arguments)
     traced = host.holds_staged(arguments, 50)
-    return (mathematics.MATH[original] if traced else original)(*arguments)
+    if not traced:
+        return original(*arguments)
+    staged = functools.partial(mathematics.MATH[original], *arguments)
+    return tables.exactly(original, arguments, staged, False)
 
 
 def _print(*values: Any, **options: Any) -> None:

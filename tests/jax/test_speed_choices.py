@@ -1,0 +1,97 @@
+"""Rolling, selects and rotation apply where they should, and change no result."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stagelift
+
+
+def primitives(program, *arguments):
+    jaxpr = jax.make_jaxpr(stagelift.convert(program))(*arguments)
+    return [equation.primitive.name for equation in jaxpr.eqns]
+
+
+def schedule(x):
+    for i in range(1, 120):
+        rate = min(1, i / 10) * 0.999**i + 1 / math.exp(i) + math.sin(i * 1e6 + 0.1)
+        if i * 0.1 <= 0.3 or int(i * 0.7) % 5 == 0:
+            rate = 0.5
+        x = x * 0.5 + rate
+    return x
+
+
+def minibatches(x):
+    data = jnp.arange(80.0)
+    for i in range(40):
+        x = x * 0.5 + data[i * 2 : (i + 1) * 2].sum()
+    return x
+
+
+def needs_the_index(x):
+    for i in range(40):
+        x = x * 0.5 + jnp.ones(i).sum()
+    return x
+
+
+def kept_unrolled(x):
+    for _ in range(40):
+        stagelift.loop_options(unroll=True)
+        x = x * 0.5 + 1
+    return x
+
+
+def short_but_rolled(x):
+    for _ in range(3):
+        stagelift.loop_options(unroll=False)
+        x = x * 0.5 + 1
+    return x
+
+
+def divides_by_the_index(x):
+    for i in range(40):
+        x = x + (1 / i if i else 0)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("program", "rolled"),
+    [(schedule, True), (minibatches, True), (short_but_rolled, True)]
+    + [(needs_the_index, False), (kept_unrolled, False), (divides_by_the_index, False)],
+)
+def test_rolling(program, rolled):
+    assert ("scan" in primitives(program, 1.0)) == rolled
+    np.testing.assert_allclose(
+        jax.jit(stagelift.convert(program))(1.0), program(jnp.ones(())), 1e-6
+    )
+
+
+def test_only_cheap_and_harmless_branches_are_selects():
+    def noisy(x):
+        if x[0, 0] > 0:
+            print("positive")
+        return x
+
+    x = jnp.ones((64, 64))
+    assert "cond" not in primitives(lambda x: x * 2 if x[0, 0] > 0 else -x, x)
+    assert "cond" in primitives(lambda x: x @ x if x[0, 0] > 0 else -x, x)
+    assert "cond" in primitives(noisy, x)
+
+
+def test_an_exit_leaves_no_select_in_the_loop():
+    def program(x):
+        for step in range(50):
+            if x.max() < 1:
+                break
+            x = x * 0.5
+        return x, step
+
+    staged = jax.jit(stagelift.convert(program))
+    text = staged.lower(jnp.ones(8)).as_text()
+    loop = text[text.index("stablehlo.while") : text.index("stablehlo.case")]
+    assert "select" not in loop
+    for x in (0.5, 1.0, 9.0, 1e30):
+        np.testing.assert_allclose(staged(jnp.full(8, x))[1], program(jnp.full(8, x))[1])
