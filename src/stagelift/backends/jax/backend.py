@@ -132,7 +132,7 @@ class JaxBackend(Backend):
         avals = [
             jax.core.ShapedArray(s.shape, d, s.weak) for s, d in zip(inputs, dtypes, strict=True)
         ]
-        outer = modules.trace_state()
+        outer = private.trace_state()
 
         def run(*tensors: Tensor) -> Tensors:
             with modules.transparent_to_nnx(outer):

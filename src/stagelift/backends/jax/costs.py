@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
+from stagelift.backends.jax.private import jaxprs_in_params
 from stagelift.runtime.backend import Spec
 
 

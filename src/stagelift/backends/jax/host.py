@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Effect
 from jax.interpreters import ad, batching, mlir
 
 from stagelift.backends.jax import private
+from stagelift.backends.jax.private import Effect
 from stagelift.errors import StagingError
 
 

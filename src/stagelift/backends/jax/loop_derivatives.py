@@ -11,8 +11,6 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
-from jax.extend.core.primitives import custom_vjp_call_p
 from jax.interpreters import ad, mlir, partial_eval
 
 from stagelift.backends.jax import private
@@ -20,6 +18,7 @@ from stagelift.backends.jax.loop_primitive import Step, loop, loop_p, merge, spl
 from stagelift.backends.jax.loop_replay import replay, replayable
 from stagelift.backends.jax.loop_rewrite import as_jaxpr, contains, rewrite
 from stagelift.backends.jax.loop_tape import Schedule, Tape, record, unwind
+from stagelift.backends.jax.private import JaxprEqn, Var, custom_vjp_call_p, jaxpr_as_fun
 
 # Takes the loop's operands, a tangent for each that is `moving`, and the tape if one was recorded.
 # Gives the last carry, then its tangents.

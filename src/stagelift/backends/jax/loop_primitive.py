@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 from jax.interpreters import batching, mlir, partial_eval
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_rewrite import vary, varying, widen
+from stagelift.backends.jax.private import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 from stagelift.backends.jax.rotation import rotated
 
 Step = Callable[[list[Array]], Sequence[Any]]

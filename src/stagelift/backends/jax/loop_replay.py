@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.host import refuse
 from stagelift.backends.jax.loop_primitive import idle_p, select_lanes
 from stagelift.backends.jax.loop_rewrite import rewrite
+from stagelift.backends.jax.private import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from stagelift.errors import StagingError
 
 

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from stagelift.backends.jax import private
+from stagelift.backends.jax.private import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 # Gives the function to run in place of an equation, or None to keep it.
 Rule = Callable[[JaxprEqn], Callable[..., Any] | None]

@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-import jax.extend.core
-
+from stagelift.backends.jax.private import trace_state
 from stagelift.runtime import branching
 from stagelift.runtime.session import current
 
 Convert = Callable[[Any], Any]
-trace_state: Callable[[], Any] = jax.extend.core.get_opaque_trace_state
 # These only pass values on to the user's layers.
 CONTAINERS = frozenset({"Sequential.__call__", "Lambda.__call__"})
 

@@ -1,4 +1,7 @@
-"""Every name taken from JAX's private modules, so that an upgrade has one place to look."""
+"""Every name taken from JAX's private modules, so that an upgrade has one place to look.
+
+Some are also in `jax.extend`, whose import takes longer than most traces.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,13 +18,22 @@ from jax._src import effects as _effects
 from jax._src import linear_util as _linear_util
 from jax._src import source_info_util as _source_info
 from jax._src import util as _util
+from jax._src.core import ClosedJaxpr as ClosedJaxpr
+from jax._src.core import Jaxpr as Jaxpr
+from jax._src.core import JaxprEqn as JaxprEqn
+from jax._src.core import Literal as Literal
+from jax._src.core import Var as Var
+from jax._src.core import jaxpr_as_fun as jaxpr_as_fun
+from jax._src.core import jaxprs_in_params as jaxprs_in_params
+from jax._src.custom_derivatives import custom_vjp_call_p as custom_vjp_call_p
+from jax._src.effects import Effect as Effect
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lax.control_flow import loops as _loops
-from jax.extend.core import ClosedJaxpr, DebugInfo, Effect, JaxprEqn, jaxpr_as_fun
+from jax._src.linear_util import DebugInfo
 
 from stagelift import errors
 
@@ -40,6 +52,7 @@ defjvp: Any = _ad.defjvp
 jvp_jaxpr: Any = _ad.jvp_jaxpr
 lower_while: Any = _loops._while_lowering
 pvary: Any = _core.pvary
+trace_state: Callable[[], Any] = _core.get_opaque_trace_state
 pvary_p: Any = _core.pvary_p
 _BatchTrace: Any = _batching.BatchTrace
 _JVPTrace: Any = _ad.JVPTrace

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
 from stagelift.backends.jax import costs
+from stagelift.backends.jax.private import Literal
 
 Values = list[Any]
 
