@@ -229,3 +229,17 @@ def test_only_the_truth_of_a_conditional_test_matters(agrees):
         if x > 1 if x > 0 else items:
             return x * 2
         return x
+
+
+def test_an_inner_function_declares_a_name_that_it_does_not_use(agrees):
+    @agrees(1.0, -1.0)
+    def program(xp, x):
+        count = 0
+        if x > 0:
+
+            def bump():
+                nonlocal x, count
+                count += 1
+
+            bump()
+        return count

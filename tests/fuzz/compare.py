@@ -16,7 +16,7 @@ import numpy as np
 
 import stagelift
 from tests.fuzz import support
-from tests.targets import as_array, leaves, outcome
+from tests.targets import as_array, outcome
 
 INPUTS = [
     (1.5, -0.5, 3, [0.5, 2.0, -1.0]),
@@ -28,7 +28,7 @@ INPUTS = [
 ]
 # The product of two numbers within these limits is exact in float32.
 _LARGEST, _FINEST = 128, 8
-_MAX_LINES = 1500
+_MAX_LINES = 400
 _INTENDED = ValueError, LookupError, ZeroDivisionError, AssertionError, NameError, support.Failure
 # The one refusal that is right for programs of the grammar. They try it because it guards values.
 _LIMIT = "has another name on some paths only"
@@ -85,31 +85,32 @@ def observed(target, program):
 
 
 class Referee:
-    """Watches an eager run, and notes if it stops being exact. It ends one that is too long."""
+    """Watches an eager run, and ends it if it stops being exact or is too long."""
 
     def __init__(self, target, program):
         self.target, self.file = target, program.__code__.co_filename
-        self.lines, self.seen, self.is_exact = 0, {}, True
+        self.lines, self.seen = 0, {id(target.xp): target.xp}
 
     def __call__(self, frame, event, argument):
         if frame.f_code.co_filename != self.file:
             return None
         self.lines += 1
-        self.is_exact = self.is_exact and all(map(self.fits, frame.f_locals.values()))
-        if self.lines > _MAX_LINES or not self.is_exact:
+        if self.lines > _MAX_LINES or not all(map(self.fits, frame.f_locals.values())):
             raise Unfit
         if event == "exception" and not isinstance(argument[1], (*_INTENDED, *_ENDINGS)):
             raise IllTyped
         return self
 
     def fits(self, value):
+        if id(value) in self.seen:
+            return True
         if isinstance(value, int | float):
             return value == math.inf or (abs(value) <= _LARGEST and value * _FINEST % 1 == 0)
         if isinstance(value, support.State | support.Box):
             value = vars(value)
         if isinstance(value, tuple | list | dict):
-            return all(map(self.fits, leaves(value)))
-        if id(value) in self.seen or not hasattr(type(value), "shape"):
+            return all(map(self.fits, value.values() if type(value) is dict else value))
+        if not hasattr(type(value), "shape"):
             return True
         self.seen[id(value)] = value
         return all(map(self.fits, self.target.numpy(value).ravel().tolist()))

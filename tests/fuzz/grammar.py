@@ -19,7 +19,8 @@ import itertools
 import math
 
 import stagelift
-from tests.fuzz.support import Box, Failure, Forgiving, Loud, Scope, checked, tally
+from tests.fuzz.support import Box, Failure, Forgiving, Loud, Scope
+from tests.fuzz.support import checked, countdown, halved, heaviness, tally
 """
 
 # A variable that a program mentions starts with one of these values.
@@ -46,6 +47,9 @@ INITIAL = {
     "box": ["Box(x, 0)"],
     "other": ["Box(y, 2)"],
     "pick": ["box"],
+    "boxes": ["[box, other]"],
+    "found": ["None"],
+    "counts": ["{'a': 0, 'b': 1, 'c': 0}"],
 }
 # These have no first value, and so reading one may raise.
 UNBOUND = {"late": "tensor", "later": "whole"}
@@ -70,6 +74,8 @@ SUMMARIES = {
     "table": ("tensor", "(table['weight'] - table['size'])"),
     "box": ("tensor", "(box.weight + 2 * box.size)"),
     "other": ("tensor", "(other.weight - 3 * other.size)"),
+    "found": ("tensor", "(found[0] + found[1] if found else y)"),
+    "counts": ("whole", "(counts['a'] - counts['b'] + 2 * counts['c'])"),
     "pick": ("tensor", "(pick.weight - pick.size + box.size)"),
 }
 BOUND_BY_BLOCKS = {"i": "whole", "c": "whole", "e": "tensor", "q": "index"}
@@ -120,7 +126,9 @@ COMPOUNDS = {
         [<tensor:e> for e@ in xs][<whole> % 3] | max(<tensor>, <tensor>, key=abs)
         (t := <tensor>) | 6* closure(<tensor>, <whole>) | (lambda e@: <tensor:e>)(<tensor>)
         6* helper(xp, state, <tensor>, y, n, xs) | xp.sqrt(t * t) if t else t
-        6* checked(<tensor>, <number>)"""),
+        6* checked(<tensor>, <number>) | boxes[<whole> % 2].weight | out[<whole>] | box.positive
+        found[0] if found is not None else <tensor> | halved(<tensor>, 2) | max(*slots, <tensor>)
+        min((<tensor:e> for e@ in <tensors> if <test:e>), default=<tensor>)"""),
     "whole": _rule("""
         4* <whole> + <whole> | 2* <whole> - <whole> | <whole!> * <whole!> | -<whole> | <whole> // 2
         2* <whole> % 3 | <whole> // <whole> | <whole> % <whole> | <flag> + <flag> | <whole> & 3
@@ -131,7 +139,10 @@ COMPOUNDS = {
         {0: 3, 2: 1}.get(<whole>, 2) | sum(cells) | (k := <whole>) | box.grow(<number>)
         sum(<whole:i> for i@ in <wholes>) | sum(1 for e@ in <tensors> if <test:e>)
         len([i@ for i@ in range(3) if <test:i>]) | max(<whole:i> for i@ in <wholes>)
-        math.floor(<real>) | {'a': 1, 'b': 2, 'c': 4}[mode] | 6* checked(<whole>, <number>)"""),
+        math.floor(<real>) | {'a': 1, 'b': 2, 'c': 4}[mode] | 6* checked(<whole>, <number>)
+        counts[mode] | sum(counts.values()) | sorted(cells)[1] | min(cells) | len(mode + 'x')
+        sum(<whole:i c> for i@ in <wholes> for c@ in range(i@)) | max(boxes, key=heaviness).size
+        sum([<whole:i> for i@ in <short> if <test:i>]) | len(range(<index>))"""),
     "index": _rule("""
         2* <index> + <whole> | <whole> - <index> | <index> % 3 | <index> // 2 | abs(<index>)
         <index> if <test> else <whole> | min(<index>, <whole>)"""),
@@ -145,7 +156,7 @@ COMPOUNDS = {
         <flag> if <test> else <flag> | any(<test:e> for e@ in <tensors>) | best is not None
         all(<test:i> for i@ in <wholes>) | <whole> in (0, 2) | <index> not in [1, <whole>]
         <whole> in cells | <whole> in range(1, 4) | isinstance(<whole>, int) | mode in ('a', 'c')
-        (<whole>, <whole>) < (<whole>, 1)"""),
+        (<whole>, <whole>) < (<whole>, 1) | pick is box | found is None | cells == [1, 0, 2]"""),
     "number": _rule("""
         4* <tensor> | 2* <whole> | <real> | 2* <number> + <number> | <number> - <number>
         <number> if <test> else <number> | max(<number>, <number>) | <number> or <number>
@@ -165,7 +176,7 @@ FIXED = {
     "wholes": _rule("3* <short> | 3* <long>"),
     "short": _rule("""
         range(2) | 2* range(3) | range(4, 0, -2) | (0, 2, 1) | [<whole>, <whole>] | cells[:]
-        reversed(range(3)) | range(0)"""),
+        reversed(range(3)) | range(0) | list(counts.values())"""),
     "long": _rule("""
         3* range(<index>) | 2* range(<whole>) | range(<whole>, <index>) | range(<index>, 0, -1)
         range(<whole>, 4, <whole> or 1) | reversed(range(<index>)) | range(1, <index>, 2)"""),
@@ -198,6 +209,10 @@ SIMPLE = _rule("""
     3* later = <whole> | 4* closure(<tensor>, <whole>) | assert <test> or x > 0, 'raised #'
     2* print(#, <whole>) | print(#, <flag>, mode) | print(f"# {<tensor!>:.2f} {<real!>}")
     print(#) | print('# {} {}'.format(<real>, <whole>))
+    3* found = (<tensor>, <whole>) | found = None | counts[mode] += 1 | counts['b'] = <whole>
+    boxes[<whole> % 2].size += 1 | pick = boxes[<whole> % 2] | cells.sort() | x, y = y, <tensor>
+    out[-1] = <tensor> | out.clear() | 2* out.extend([<tensor>, y]) | t, *_ = slots
+    cells[0], cells[1] = cells[1], <whole> | box, other = other, box | <test> and box.grow(<number>)
     print(#, cells, best is None) | 3* helper(xp, state, <tensor>, <tensor>, n, xs)""")
 
 EXITS = _rule("5* break | 4* continue | 3* return <result> | 2* raise <error>")
@@ -251,7 +266,7 @@ NESTED = _blocks("""
         <body:e>
 
     for i@ in range(33):
-        <body:i>
+        <simple>
 
     for i@ in itertools.count(<whole>):
         if i@ > <index>:
@@ -301,6 +316,16 @@ NESTED = _blocks("""
         case i@, False if <test:i>:
             <block:i>
 
+    match found:
+        case None:
+            <block>
+        case e@, 0 | 1:
+            <block:e>
+
+    for i@ in countdown(state, 2):
+        <body:i>
+    <otherwise>
+
     match mode:
         case 'a':
             <block>
@@ -328,6 +353,12 @@ NESTED = _blocks("""
         <simple>
         if <test>:
             raise
+
+    try:
+        <risky>
+    except <caught> as error@:
+        <block>
+        raise Failure('raised #', <tensor>) from error@
 
     2* try:
         <risky>

@@ -16,11 +16,29 @@ class Box:
     weight: object
     size: int
 
+    @property
+    def positive(self):
+        return self.weight if self.weight > 0 else -self.weight
+
     def grow(self, limit):
         if self.weight < limit:
             self.weight = self.weight + 1
             self.size += 1
         return self.size
+
+
+def heaviness(box):
+    return box.weight
+
+
+def halved(value, depth):
+    return value if depth == 0 or value < 1 else halved(value / 2, depth - 1)
+
+
+def countdown(state, start):
+    for left in range(start, 0, -1):
+        state.count += 1
+        yield left
 
 
 def checked(value, limit):

@@ -13,6 +13,7 @@ from tests.fuzz import grammar
 
 _PLACEHOLDER = re.compile(r"<([a-z]+)(!?)(?::([a-z ]+))?>")
 _TAPE = 600
+_GROWTH = frozenset({"append", "extend"})
 _IN_LOOPS = frozenset({"break", "continue"})
 
 
@@ -82,7 +83,7 @@ class Writer:
 
     def closure(self):
         # It may be called in a loop with no bound, or in a loop over `out`.
-        banned = self.banned | {"closure", "append", *grammar.UNBOUND}
+        banned = self.banned | _GROWTH | {"closure", *grammar.UNBOUND}
         inner = Writer(self.choices, banned, "<tensor>")
         inner.bound, inner.statements, inner.serial = (
             [("tensor", "a"), ("whole", "b")],
@@ -90,7 +91,7 @@ class Writer:
             self.serial,
         )
         lines = [inner.statement(), inner.statement(), inner.expand("return <tensor>", 1)]
-        shared = ["x", *(name for name in grammar.INITIAL if name in _words("\n".join(lines)))]
+        shared = ["x", "y", *(name for name in grammar.INITIAL if name in _words("\n".join(lines)))]
         return "def closure(a, b):\n" + _indented([f"nonlocal {', '.join(shared)}", *lines])
 
     def statement(self):
@@ -140,7 +141,7 @@ class Writer:
 
     def rule(self, rule, depth):
         if rule in ("body", "open"):
-            self.banned = self.banned - _IN_LOOPS | ({"append"} if rule == "open" else set())
+            self.banned = self.banned - _IN_LOOPS | (_GROWTH if rule == "open" else set())
         if rule in ("block", "body", "open", "risky"):
             return self.block(rule)
         if rule in ("otherwise", "finally"):

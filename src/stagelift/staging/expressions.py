@@ -272,8 +272,11 @@ class Rewriter:
         return hook("as_text", node, changed(node, values=parts))
 
     def mention(self, node: ast.AST | None) -> None:
-        if node is not None:
-            self.names += filter(None, (getattr(n, "id", None) for n in ast.walk(node)))
+        for part in ast.walk(node) if node else ():
+            if type(part) is ast.Name:
+                self.names.append(part.id)
+            elif type(part) is ast.Nonlocal:
+                self.names += part.names
 
     def _Lambda(self, node: Any) -> Any:
         """An inner function stays as it is, and is converted if it is called."""
