@@ -243,3 +243,54 @@ def test_an_inner_function_declares_a_name_that_it_does_not_use(agrees):
 
             bump()
         return count
+
+
+def test_an_empty_list_is_indexed(agrees):
+    @agrees(0, 1)
+    def program(xp, n):
+        return n + [][int(n)] if n > 0 else n
+
+
+def test_a_handler_raises_from_the_same_line_again(agrees):
+    @agrees(1, 3, 5)
+    def program(xp, n):
+        try:
+            try:
+                at_most(n, 2)
+            except ValueError:
+                at_most(n, 4)
+        except ValueError:
+            return -n
+        return n
+
+
+def test_an_error_in_finally_replaces_the_first(agrees):
+    @agrees(1, 3, 5)
+    def program(xp, n):
+        last = 0
+        try:
+            try:
+                for i in range(n):
+                    if i > 1:
+                        raise KeyError("first")
+                    last = i
+            finally:
+                assert n < 4
+        except AssertionError:
+            return -last
+        return last
+
+
+def test_a_call_is_not_made_where_its_argument_raised(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        seen, state = [], {"calls": 0}
+
+        def note(value):
+            state["calls"] += 1
+
+        with contextlib.suppress(ValueError):
+            note(at_most(n, 2))
+        with contextlib.suppress(ValueError):
+            seen.append(at_most(n, 2))
+        return state["calls"], len(seen)

@@ -1,4 +1,7 @@
-"""`python -m tests.fuzz --programs 1000 --target jax`. It exits with 1 if it finds a fault."""
+"""`python -m tests.fuzz --programs 1000 --target jax`. It exits with 1 if it finds a fault.
+
+The target `types` checks inferred types against eager runs, and stages nothing.
+"""
 
 import argparse
 import gc
@@ -14,7 +17,7 @@ os.environ.setdefault(
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
-from tests.fuzz import campaign, compare, reducer
+from tests.fuzz import campaign, compare, inference, reducer
 from tests.targets import all_targets
 
 
@@ -22,26 +25,36 @@ def main():
     targets = {target.name: target for target in all_targets()}
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz")
     parser.add_argument("--programs", type=int, default=1000)
-    parser.add_argument("--target", choices=targets, default="jax")
+    parser.add_argument("--target", choices=[*targets, "types"], default="jax")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    target, verdicts, signatures = targets[options.target], Counter(), set()
+    target, verdicts, signatures = targets.get(options.target), Counter(), set()
+
+    def check(source, gradient):
+        return compare.check(target, source, gradient) if target else inference.check(source)
 
     def report(source, gradient, verdict):
         verdicts[verdict.kind] += 1
         if verdict.is_fault and verdict.signature not in signatures:
             signatures.add(verdict.signature)
             small = reducer.reduce(
-                source, lambda s: compare.check(target, s, gradient).signature == verdict.signature
+                source, lambda s: check(s, gradient).signature == verdict.signature
             )
-            detail = compare.check(target, small, gradient).detail
+            detail = check(small, gradient).detail
             print(f"{verdict.kind}: {detail}\n{small}", flush=True)
         if verdicts.total() % 100 == 0:
             print(dict(verdicts), file=sys.stderr)
 
     gc.freeze()  # The frameworks' own objects would be scanned again and again.
-    campaign.fuzz(target, options.programs, options.seed, report)
-    print(f"{verdicts.total()} programs on {target.name}: {dict(verdicts)}")
+    if target:
+        campaign.fuzz(target, options.programs, options.seed, report)
+    else:
+        campaign.for_each_program(
+            lambda source: report(source, False, inference.check(source)),
+            options.programs,
+            options.seed,
+        )
+    print(f"{verdicts.total()} programs on {options.target}: {dict(verdicts)}")
     return bool(signatures)
 
 

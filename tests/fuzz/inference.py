@@ -1,5 +1,7 @@
 """Checks inferred types against the values of a program's eager runs. Nothing is staged."""
 
+import contextlib
+
 import numpy as np
 
 from tests.fuzz import compare, support
@@ -19,6 +21,7 @@ def check(source):
         cases = compare.eager_outcomes(OnNumPy(), program)
     if not cases:
         return compare.Verdict("unfit")
-    runs = [(np, support.State(), *map(as_array, arguments)) for arguments, _ in cases]
-    found = contradictions(source, "program", runs)
+    runs = [(np, support.State(), *map(as_array, arguments)) for arguments, _ in cases[:3]]
+    with contextlib.redirect_stdout(None):
+        found = contradictions(source, "program", runs)
     return compare.Verdict("type", found[0]) if found else compare.Verdict("agrees")

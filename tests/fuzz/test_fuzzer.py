@@ -7,7 +7,7 @@ import pytest
 from stagelift.backends.jax.backend import JaxBackend
 from stagelift.runtime import failures, host, journal, numbers
 from stagelift.staging import interpreter
-from tests.fuzz import campaign, compare, grammar, reducer
+from tests.fuzz import campaign, compare, grammar, inference, reducer
 from tests.targets import target_parameters
 from tests.targets.on_jax import Jit
 
@@ -24,10 +24,12 @@ def test_programs_agree_with_eager(target):
     assert verdicts["agrees"] >= 10
 
 
-def test_many_programs_are_valid_python():
+def test_inferred_types_admit_the_values_of_eager_runs():
     sources = []
-    campaign.for_each_program(sources.append, 200, 0)
-    assert len({compile(source, "generated", "exec") for source in sources}) == 200
+    campaign.for_each_program(sources.append, 40, 0)
+    verdicts = [inference.check(source) for source in sources]
+    assert not [verdict.detail for verdict in verdicts if verdict.is_fault]
+    assert verdicts.count(compare.Verdict("agrees")) >= 30
 
 
 def _twice(function):

@@ -14,6 +14,8 @@ from tests.fuzz import grammar
 _PLACEHOLDER = re.compile(r"<([a-z]+)(!?)(?::([a-z ]+))?>")
 _TAPE = 600
 _GROWTH = frozenset({"append", "extend"})
+# Where an error can be caught, many operands raise on some paths.
+_RISKS = [("tensor", "checked(x, 1)"), ("whole", "checked(int(n), 2)")]
 _IN_LOOPS = frozenset({"break", "continue"})
 
 
@@ -41,7 +43,7 @@ def write(tape, without=()):
 class Writer:
     def __init__(self, choices, banned, result="<result>"):
         self.choices, self.banned, self.result = choices, frozenset(banned), result
-        self.bound = []  # the (rule, name) of each loop variable in scope
+        self.bound = []  # the (rule, text) of each operand that only this block has
         self.maybe_bound = []
         self.nesting = self.statements = 0
         self.serial = itertools.count(1)
@@ -142,6 +144,8 @@ class Writer:
     def rule(self, rule, depth):
         if rule in ("body", "open"):
             self.banned = self.banned - _IN_LOOPS | (_GROWTH if rule == "open" else set())
+        if rule == "risky":
+            self.bound = [*self.bound, *_RISKS]
         if rule in ("block", "body", "open", "risky"):
             return self.block(rule)
         if rule in ("otherwise", "finally"):
@@ -154,7 +158,7 @@ class Writer:
             return self.expand(self.choose(grammar.FIXED[rule]), min(depth, 1))
         if depth and self.below(5) < depth + 1:
             return f"({self.expand(self.choose(grammar.COMPOUNDS[rule]), depth - 1)})"
-        nearby = [(name, 12) for sort, name in self.bound if sort == rule]
+        nearby = [(name, 10) for sort, name in self.bound if sort == rule]
         nearby += [(name, 4) for name in self.maybe_bound if grammar.UNBOUND[name] == rule]
         text = self.expand(self.choose(grammar.ATOMS[rule] + nearby), 0)
         return f"({text})" if rule == "test" else text

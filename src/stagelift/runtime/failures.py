@@ -98,6 +98,7 @@ def throw(raised: "containers.Raised") -> NoReturn:
     if current().raised.get() is not None:  # An earlier part of the statement raised on some.
         unless_raised(lambda: throw(raised))
     elif is_caught(raised.error):
+        current().thrown.append((type(raised.error), raised.location))
         regions.write(current().raised, raised)
     elif isinstance(raised.error, StopIteration):
         raise refuse(
@@ -178,8 +179,7 @@ def deferring() -> Iterator[None]:
             if fault is error:
                 raise
             raise fault from error
-        if handled := session.being_handled.pop(id(error), None):
-            session.raised_again[id(error)] = error
+        handled = session.being_handled.pop(id(error), None)
         location = handled.location if handled else next(iter(stack_of(error)), None)
         error.__traceback__ = None
         throw(containers.Raised(error, location))

@@ -45,6 +45,8 @@ def row(tensor: Tensor, index: Any) -> Tensor:
 def _position(index: Any, size: Any, name: str) -> Any:
     """A checked index, counted from the start."""
     index = as_index(index)
+    if type(size) is int and not size:
+        raise IndexError(f"{name} index out of range")
     outside = either(branching.truth(index >= size), branching.truth(index < -size))
     failures.raise_if(outside, IndexError(f"{name} index out of range"))
     if numbers.bounds_of(index)[0] >= 0:

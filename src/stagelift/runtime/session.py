@@ -53,7 +53,7 @@ class Session:
         self.raised = Variable("the exception in flight", None)
         self.catchers: list[Callable[[BaseException], bool]] = []
         self.being_handled: dict[int, Any] = {}  # each `Raised`, by the id of its error
-        self.raised_again: dict[int, BaseException] = {}
+        self.thrown: list[tuple[type, Location | None]] = []  # all that were ever in flight
         self.failures: list[Any] = []
         self.texts: list[Any] = []
         self.negations: dict[int, tuple[Tensor, Tensor]] = {}

@@ -91,8 +91,14 @@ def callee(function: Any, unused: bool = False) -> Any:
         if kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
             if not session.sees_tensors or function.__name__ not in _MAY_TAKE_TRACED:
                 return function
-    elif session.raised.get() is not None:
-        return lambda *a, **k: failures.unless_raised(lambda: callee(function, unused)(*a, **k))
+    elif session.catchers or session.raised.get() is not None:
+        # The arguments are evaluated after this, and may raise on some paths.
+        return lambda *a, **k: failures.unless_raised(lambda: _callee(function, unused)(*a, **k))
+    return _callee(function, unused)
+
+
+def _callee(function: Any, unused: bool) -> Any:
+    session, kind = current(), type(function)
     if kind is BuiltinFunctionType or kind is type:
         if stand_in := overrides.OVERRIDES.get(function):
             session.callees[id(function)] = stand_in

@@ -164,7 +164,7 @@ class Frame(Positioned):
         steps: list[Step] = []
         for node in self.catch_sites:
             if final := getattr(node, "finalbody", None):
-                steps += [graph.first[final[0]]] if stop is not False or raised else []
+                steps += [graph.first[final[0]]] if stop is not False or raised is not None else []
             if raised is not None:
                 steps += [graph.first[handler] for handler in getattr(node, "handlers", ())]
                 steps += [graph.after[node]] if type(node) is ast.With else []

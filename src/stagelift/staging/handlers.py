@@ -63,11 +63,8 @@ def run_try(frame: "Interpreter", node: ast.Try) -> None:
     frame.taken()
     if not node.finalbody:
         return _try_except(frame, node)
-    # What it does on the way to a run-time error counts only if it can have an effect.
-    acts = any(type(part) is ast.Call for part in walk_scope(list(node.finalbody)))
-    acts |= any(map(has_exit, node.finalbody))
     try:
-        with _catching(frame, node, (lambda _: True) if acts else None):
+        with _catching(frame, node, lambda _: True):
             _until_raised(frame, lambda: _try_except(frame, node))
     except BaseException as error:
         if is_ours(error) and not isinstance(error, NoValue):
@@ -89,7 +86,7 @@ def _throw(error: BaseException) -> None:
 def _catching(frame: "Interpreter", node: ast.AST, catches: Any) -> Any:
     frame.catch_sites.append(node)
     try:
-        with frame.session.catching(catches) if catches else contextlib.nullcontext():
+        with frame.session.catching(catches):
             yield
     finally:
         frame.catch_sites.pop()
@@ -159,7 +156,7 @@ def _try_except(frame: "Interpreter", node: ast.Try) -> None:
         frame.clear()
         return handle(found, error)
     pending = [(test, raised, handler_for(raised.error)) for test, raised in failures.in_flight()]
-    graph = frame.plan.accesses.graph if pending else None
+    graph, thrown = frame.plan.accesses.graph if pending else None, len(frame.session.thrown)
 
     def onward() -> list[Any]:
         later = [graph.first[h] for _, _, h in pending if h] if graph else []
@@ -178,15 +175,16 @@ def _try_except(frame: "Interpreter", node: ast.Try) -> None:
                     branching.constant(None),
                     Live(frame, [found], onward),
                 )
-                _narrow(frame, node, raised)
+                _narrow(frame, node, raised, thrown)
     finally:
         frame.catch_sites.pop()
     return None
 
 
-def _narrow(frame: "Interpreter", node: ast.AST, handled: containers.Raised) -> None:
+def _narrow(frame: "Interpreter", node: ast.AST, handled: containers.Raised, since: int) -> None:
     """Forget an exception that no path has any longer, and exits that only it stood for."""
-    again = id(handled.error) in frame.session.raised_again
+    # What a handler raises from the same line may have been merged with it.
+    again = (type(handled.error), handled.location) in frame.session.thrown[since:]
     if type(frame.session.raised.get()) is choices.Choice and not again:
         _drop(frame, handled)
     if frame.session.raised.get() is None and not has_exit(node):
@@ -327,7 +325,7 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
     frame.node = node
     pending = [(test, r) for test, r in failures.in_flight() if is_shown(r.error)]
     others = negate(branching.any_of(test for test, _ in pending))
-    variables = Live(frame, (), lambda: frame.following(node))
+    variables, thrown = Live(frame, (), lambda: frame.following(node)), len(frame.session.thrown)
 
     def plainly() -> None:
         _cleanup(frame, lambda: managed.__exit__(None, None, None), node)
@@ -342,5 +340,5 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
     branching.branch(others, plainly, branching.constant(None), variables)
     for test, raised in pending:
         branching.branch(test, lambda r=raised: offer(r), branching.constant(None), variables)  # type: ignore[misc]
-        _narrow(frame, node, raised)
+        _narrow(frame, node, raised, thrown)
     return _release(frame)
