@@ -141,6 +141,34 @@ def test_growing_tensor_array_made_in_a_branch():
         return found.stack()
 
 
+def test_a_tensor_array_write_needs_no_assignment():
+    def record(log, i):
+        if i % 2 == 0:
+            log.write(log.size(), i)
+
+    @agrees(5, 2)
+    def _(n):
+        log = tf.TensorArray(tf.int32, size=0, dynamic_size=True)
+        alias = log
+        log.write(0, -1)
+        for i in tf.range(n):
+            record(log, i)
+        last = tf.cond(n > 3, lambda: log.write(0, 7), lambda: log.write(0, 8))
+        return last.stack()[0], alias.size()
+
+
+def test_seeded_draws_differ_between_regions():
+    def program(x):
+        return [tf.random.normal([]) if x > 0 else x for _ in range(3)]
+
+    tf.random.set_seed(0)
+    try:
+        draws = staged(program)(tf.constant(1.0))
+    finally:
+        tf.random.set_seed(None)
+    assert len({float(draw) for draw in draws}) == 3
+
+
 def test_list_of_any_length():
     @agrees(27, 1, 6)
     def _(n):

@@ -52,6 +52,29 @@ def test_a_failure_is_refused_on_an_accelerator(monkeypatch):
         staged(program, jit_compile=True)(tf.constant(1.0))
 
 
+@pytest.mark.parametrize("xla", [False, True], ids=["plain", "xla"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda x: tf.debugging.Assert(x > 0, [x]),
+        lambda x: tf.debugging.assert_positive(x),
+        lambda x: tf.debugging.check_numerics(tf.sqrt(x), "root"),
+    ],
+)
+def test_tensorflows_own_assertions_guard_what_follows(check, xla):
+    weight = tf.Variable(0.0)
+
+    def program(x):
+        check(x)
+        weight.assign_add(x)
+
+    graph = staged(program, jit_compile=xla)
+    graph(tf.constant(4.0))
+    with pytest.raises(tf.errors.OpError):
+        graph(tf.constant(-1.0))
+    assert weight.numpy() == 4
+
+
 def test_traced_indices():
     grid = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stagelift.backends.tensorflow import lists, modules, private, tensors
+from stagelift.backends.tensorflow import effects, lists, modules, private, tensors, values
 from stagelift.runtime import (
     branching,
     forms,
@@ -22,6 +22,7 @@ from stagelift.runtime.session import current, refuse
 _OPERATION_MODULES = ("tensorflow.python.ops.", "tensorflow.python.framework.", "keras.src.ops.")
 _TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "_n", "global")
 _WRITERS = ("assign", "scatter_", "apply", "update_state", "reset_state")
+_ARRAY_WRITES = frozenset({"write", "unstack", "scatter", "split"})
 _DECLARE_SHAPES = frozenset({"TensorShape", "TensorSpec", "set_shape", "ensure_shape"})
 
 
@@ -56,10 +57,16 @@ def _is_writer(function: Any) -> bool:
 
 
 def _plainly(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    result = function(*arguments, **options)
-    if type(result) is private.AssignedVariable:  # another name for the variable that was assigned
-        if isinstance(receiver := getattr(function, "__self__", None), tf.Variable):
-            return receiver
+    receiver, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    graph = private.default_graph()
+    first, result = graph.num_operations(), function(*arguments, **options)
+    if type(result) is private.AssignedVariable and isinstance(receiver, tf.Variable):
+        return receiver  # of which the result is another name
+    if isinstance(receiver, tf.TensorArray) and name in _ARRAY_WRITES:
+        return values.write_back(receiver, result)
+    is_graph = isinstance(receiver, tf.types.experimental.PolymorphicFunction)
+    if is_graph or name.lower().startswith(("assert", "check_numerics", "print")):
+        effects.adopt(graph.get_operations()[first:])
     return result
 
 

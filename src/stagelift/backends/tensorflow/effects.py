@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from stagelift.backends.tensorflow import messages, ordering, private, tensors
-from stagelift.runtime import text
+from stagelift.runtime import failures, text
 from stagelift.runtime.backend import Spec, Tensor, Tensors
-from stagelift.runtime.session import here, refuse
+from stagelift.runtime.session import current, here, refuse
 
 _NO_XLA = "or leave out `jit_compile=True`."
 
@@ -79,6 +79,29 @@ def stop_if(test: Tensor | bool, message: str) -> None:
 def _producer(result: Tensor) -> Any:
     """The branch behind the identity that `tf.cond` gives."""
     return result.op.inputs[0].op
+
+
+def adopt(operations: Sequence[Any]) -> None:
+    """Give TensorFlow's own assertions and prints the guarantees that Python's have."""
+    for operation in operations:
+        holds = _asserted(operation)
+        if holds is not None and private.in_xla():
+            current().has_staged = True
+            error = tf.errors.InvalidArgumentError(None, None, "an assertion failed")
+            failures.fail_if(tf.logical_not(holds()), error)
+        elif holds is not None or operation.type == "PrintV2":
+            ordering.add_barrier(operation)
+        elif operation.type == "StatefulPartitionedCall":
+            ordering.note_control_flow(operation, [private.called_graph(operation)])
+
+
+def _asserted(operation: Any) -> Callable[[], Tensor] | None:
+    guards = operation.type == "If" and "AssertGuard" in operation.name
+    if guards or operation.type == "Assert":
+        return lambda: operation.inputs[0]
+    if operation.type == "CheckNumerics":
+        return lambda: tf.reduce_all(tf.math.is_finite(operation.inputs[0]))
+    return None
 
 
 # XLA has no way to raise. But on a CPU it refuses to run a collective operation when there are

@@ -35,10 +35,17 @@ def _iterator(tensor: Tensor) -> Iterator[Any]:
     return _own_iterator(tensor)  # type: ignore[no-any-return]
 
 
+def _deep_copy(tensor: Tensor, memo: Any) -> Tensor:
+    if local.session is None:
+        raise TypeError("a symbolic tensor cannot be copied")
+    return tensor  # as for an eager one
+
+
 def install() -> None:
     # TensorFlow's operators convert their other operand, rather than give way to it.
     tf.register_tensor_conversion_function(numbers.Number, _number_to_tensor)
     tf.register_tensor_conversion_function(choices.Choice, _choice_to_tensor)
     # Python unpacks a value, as in `x, y = point`, with no call that conversion could replace.
     tf.Tensor.__iter__ = _iterator
+    private.SymbolicTensor.__deepcopy__ = _deep_copy
     private.graph_transforms.append(sums.protect)

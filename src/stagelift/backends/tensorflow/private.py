@@ -12,7 +12,7 @@ from tensorflow.python.distribute import input_lib
 from tensorflow.python.eager import record
 from tensorflow.python.eager.graph_only_ops import graph_placeholder
 from tensorflow.python.eager.polymorphic_function import transform
-from tensorflow.python.framework import auto_control_deps, errors_impl, ops
+from tensorflow.python.framework import auto_control_deps, errors_impl, ops, random_seed
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.ops import (
     cond_v2,
@@ -128,6 +128,23 @@ def array_with_flow(array: tf.TensorArray, flow: Tensor) -> tf.TensorArray:
     return result
 
 
+def flow_entry(array: tf.TensorArray) -> tuple[dict[str, Any], str]:
+    """Where a `TensorArray` keeps the tensor that stands for its content."""
+    return vars(array._implementation), "_flow"
+
+
+def is_within_regions_of(graph: Any) -> bool:
+    """Whether only staged regions lie between `graph` and the one that is being built."""
+    inner = default_graph()
+    while inner is not graph and hasattr(inner, "stagelift_region"):
+        inner = inner.outer_graph
+    return inner is graph
+
+
+def called_graph(node: Any) -> Any:
+    return node.graph._get_function(node.get_attr("f").name).graph
+
+
 def without_gradient(tensor: Tensor, error: Exception) -> Tensor:
     """`tensor`, such that a tape which differentiates through it raises `error`."""
 
@@ -154,8 +171,12 @@ def _graph(kind: Any, name: str) -> Any:
 @contextlib.contextmanager
 def tracing_into(graph: Any) -> Iterator[None]:
     """As in a `tf.function`, operations on a variable keep their order and are sure to run."""
+    # Under a global seed, random operations that have the same number make the same draws.
+    outer, numbered = default_graph(), random_seed._graph_to_seed_dict
+    numbered[graph] = numbered.get(outer, 0)
     with graph.as_default(), auto_control_deps.AutomaticControlDependencies() as order:
         yield
+    numbered[outer] = numbered[graph]
     graph.control_outputs.extend(order.ops_which_must_run)
     graph.collective_manager_ids_used = order.collective_manager_ids_used
 

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from stagelift.backends.tensorflow import private, tensors
+from stagelift.runtime import regions
 from stagelift.runtime.backend import Parts, Rows, Source, Tensor, Tensors
+from stagelift.runtime.journal import EntrySlot
 from stagelift.runtime.session import refuse
 
 COMPOSITES = (
-    tf.TensorArray,
     tf.RaggedTensor,
     tf.SparseTensor,
     tf.IndexedSlices,
@@ -59,6 +60,14 @@ def split(value: Any) -> Parts | None:
         pack = functools.partial(tf.nest.pack_sequence_as, spec, expand_composites=True)
         return Parts(spec, tf.nest.flatten(value, expand_composites=True), pack)
     return None
+
+
+def write_back(array: tf.TensorArray, result: tf.TensorArray) -> tf.TensorArray:
+    """Eagerly, a write changes the array itself. In a graph it would only give a new one."""
+    if not (tf.is_symbolic_tensor(array.flow) and private.is_within_regions_of(array.flow.graph)):
+        return result
+    regions.write(EntrySlot(*private.flow_entry(array), "a TensorArray"), result.flow)
+    return array
 
 
 def _split_ragged(value: tf.RaggedTensor) -> Parts:
