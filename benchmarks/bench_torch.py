@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 
 import onnxruntime
-import timm
 import torch
+import transformers
 from torch import nn
 
 import stagelift
@@ -117,6 +117,9 @@ def run() -> Iterator[Row]:
     # The exporter rejects the hand-written Refiner: it has a branch inside a loop.
     times = race(*(in_onnxruntime(solver, system) for solver in solvers), rounds=40)
     yield Row("Solver: in onnxruntime", HAND, *times, must_reach=0.9)
-    resnet = timm.create_model("resnet18").eval()
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], return_dict=False
+    )
+    resnet = transformers.ResNetModel(config).eval()
     times = export_times([stagelift.convert(resnet), resnet], (torch.randn(1, 3, 64, 64),))
     yield Row("ResNet-18: torch.export", "the unconverted model", *times, must_reach=1 / 1.2)

@@ -21,7 +21,7 @@ OnLanes = Callable[[Tensors, list[bool]], Tensors]  # the flags say which have a
 
 
 def enter(run: Callable[..., Any], function: Any, arguments: Any, options: Any) -> Any:
-    reach, mode, results = Reach(), private.fake_mode() or private.new_fake_mode(), []
+    reach, mode, results = Reach(), private.fake_mode() or private.new_fake_mode(), list[Any]()
     reach.add((function, arguments, options))
     examples = [p.value for p in reach.places.values() if isinstance(p.value, torch.Tensor)]
 
@@ -130,7 +130,7 @@ def _loop(test: Any, body: Any, count: int, values: Tensors, laned: list[bool]) 
     rest, flags = values[count:], [True] * count + laned[count:]
     running, finished = torch.arange(lanes, device=state[0].device), []
     while True:
-        go = _run(test, [*state, *rest], flags, len(running))
+        go: Any = _run(test, [*state, *rest], flags, len(running))
         if not go.all():
             finished.append([value[~go] for value in (running, *state)])
             if not go.any():

@@ -46,4 +46,4 @@ def host_call(
     likes = [state.token(), *(specs.convert(0, spec) for spec in results)]
     token, *found = _host_call(key, active, operands, likes)
     likes[0].copy_(token)
-    return found
+    return list(found)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from stagelift.backends.torch import aliases, cleaning, gradients, markers, private, selecting
-from stagelift.backends.torch.editor import Editor, aten, is_tensor, value
+from stagelift.backends.torch.editor import Editor, aten, is_tensor, refusal, value
 from stagelift.backends.torch.regions import Region, outline
 from stagelift.backends.torch.writes import fold_copies, write_back
 
@@ -42,6 +42,13 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
 
 
 def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
+    for node in region.carried():
+        if str(value(node.args[1]).shape) != str(value(node.args[2]).shape):
+            raise refusal(
+                region.first,
+                "a tensor whose size depends on data is made in this loop and used after it",
+                "make it again after the loop, or give it a fixed size and a mask.",
+            )
     write_back(editor, region)
     fold_copies(editor, region.nodes())
     if not region.is_loop:

@@ -290,6 +290,10 @@ def size_from_inputs(size: Any, sources: dict[Any, Any], combine: Any) -> Any:
         return None
 
 
+def symbols_in(size: Any) -> set[Any]:
+    return set() if type(size) is int else set(size.node.expr.free_symbols)
+
+
 def expression_of(size: Any) -> Any:
     return size.node.expr
 

@@ -17,6 +17,7 @@ try:
     from torch._dynamo.comptime import comptime as comptime
     from torch._dynamo.guards import install_guard
     from torch._dynamo.variables.builder import wrap_fx_proxy
+    from torch._dynamo.variables.tensor import SymNodeVariable
 except ImportError as error:
     raise private.unsupported(error) from error
 
@@ -52,7 +53,7 @@ class Dynamo:
         """The kind of a variable, and what there is to know of that kind."""
         variable = variable.realize()
         kind = variable.python_type()
-        if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable, SymNodeVariable):
             if type(variable.sym_num) is torch.SymInt:
                 return "traced", variable.sym_num
             return "constant", variable.evaluate_expr(self.tx.output)
@@ -87,7 +88,7 @@ class Dynamo:
             return True
         holders = [place.value]
         if place.is_namespace and type(place.value) is dict:
-            holders.append(sys.modules.get(place.value.get("__name__")))
+            holders.append(sys.modules.get(str(place.value.get("__name__"))))
         found = (self.effects.id_to_variable.get(id(holder)) for holder in holders)
         return any(v is not None and not v.is_tensor() and self._is_changed(v) for v in found)
 

@@ -179,8 +179,8 @@ class Reach:
 
 def has_changed_content(place: Place, value: Any) -> bool:
     if isinstance(place.content, np.ndarray):
-        return place.content.shape != value.shape or place.content.tobytes() != value.tobytes()
-    return place.content is not None and place.content != value
+        return (place.content.shape, place.content.tobytes()) != (value.shape, value.tobytes())
+    return place.content is not None and bool(place.content != value)
 
 
 class Guard:

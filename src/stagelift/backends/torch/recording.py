@@ -33,6 +33,7 @@ class Trace(Graph):
         for node in self.nodes[count:]:
             recording.last().append(node)
         recording.dropped.difference_update(self.nodes[count:])
+        recording.hidden.difference_update(_symbols_of(self.nodes))
         return self.outputs
 
 
@@ -45,6 +46,7 @@ class Recording:
         self.stands_alone = True  # the graph may be saved, and run on any input
         self.is_marked = self.is_batched = False
         self.dropped: set[fx.Node] = set()
+        self.hidden: set[Any] = set()  # sizes that exist only inside regions that have ended
         self.renamed: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
@@ -112,6 +114,7 @@ class Recording:
     def close(self, first: fx.Node, *arguments: Any) -> fx.Node:
         node = self.mark(markers.end, *arguments)
         node.meta[markers.STACK] = first.meta[markers.STACK]
+        self.hidden.update(_symbols_of(markers.between(first, node)))
         return node
 
     def join(self, marker: Any, place: fx.Node, *sides: fx.Node) -> Tensor:
@@ -141,11 +144,13 @@ class Recording:
             nodes = markers.between(start, self.last().next)
             nodes = [n for n in nodes if n not in self.dropped and n.op != "placeholder"]
             self.dropped.update(nodes)
+            self.hidden.update(_symbols_of(nodes))
         return Trace(self, inputs, nodes, outputs)
 
     def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]], even_out: Any) -> Tensors:
         first = self.open(markers.branch, self.node_of(test))
         if_true, middle = list(arms[0]()), self.mark(markers.otherwise)
+        self.hidden.update(_symbols_of(markers.between(first, middle)))
         if_false, end = list(arms[1]()), self.close(first)
         undo = even_out(
             [if_true, if_false], lambda i: self.graph.inserting_before((middle, end)[i])
@@ -192,6 +197,10 @@ class Recording:
             self.tag(self.tag(copy, markers.OWN_COPY), markers.NUMBER)
             known = self.snapshots[id(tensor)] = tensor, version, copy
         return known[2]
+
+
+def _symbols_of(nodes: list[fx.Node]) -> list[Any]:
+    return [symbol for node in nodes for symbol in node.meta.get("unbacked_bindings") or ()]
 
 
 def stack() -> list[Location]:

@@ -142,18 +142,15 @@ def _own_results(editor: Editor, arm: Arm) -> None:
     """The operators demand results that share no memory, and that are laid out alike."""
     unused = set(arm.nodes())
     for join, result in zip(arm.joins(), arm.results(), strict=True):
-        if editor.home(result) in unused and _is_dense(result) and _is_stable(editor, result):
+        if editor.home(result) in unused and _is_dense(result) and _is_stable(result):
             unused.remove(editor.home(result))
         else:
             join.update_arg(arm.position, editor.at(arm.last).copy(result))
 
 
-def _is_stable(editor: Editor, node: fx.Node) -> bool:
-    """Whether decomposition leaves the strides as they are, and makes no alias of a copy."""
-    return node.target in (aten.full.default, operator.getitem) or (
-        markers.OWN_COPY in node.meta
-        or (torch.Tag.pointwise in getattr(node.target, "tags", ()) and value(node).dim() < 2)
-    )
+def _is_stable(node: fx.Node) -> bool:
+    """Whether a compiler will leave the strides alone. It may put an image's channels last."""
+    return markers.OWN_COPY in node.meta or value(node).dim() < 3
 
 
 def _distinct(editor: Editor, operands: list[Any], carried: int) -> list[fx.Node]:

@@ -84,7 +84,9 @@ def convert(value: Any, spec: Spec) -> Tensor:
     else:
         number = value.item() if isinstance(value, np.ndarray | np.generic) else value
         number = bool(number) if dtype == torch.bool else number + 0
-        made = torch.full(shape_of(spec), number, dtype=dtype, device=state.device)
+        # A filler for a value that only another path has cannot take that value's own sizes.
+        shape = [1 if state.hidden & private.symbols_in(n) else n for n in shape_of(spec)]
+        made = torch.full(shape, number, dtype=dtype, device=state.device)
     return state.tag(made, markers.NUMBER)
 
 

@@ -180,7 +180,8 @@ def trace(function: Callable[[Tensors], Tensors], inputs: Sequence[Spec]) -> "re
 def while_loop(body: Callable[[Tensors], Tensors], first: Tensors) -> Tensors:
     """`body` replays the latest trace."""
     state = recording.current()
-    traced, growth = state.latest
+    traced: recording.Trace = state.latest[0]
+    growth: Growth = state.latest[1]
 
     def trip(tensors: Tensors) -> Tensors:
         traced.last_inputs = tensors[len(first) :]
