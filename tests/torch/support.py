@@ -54,7 +54,7 @@ def observe(run, holder, arguments, gradients):
         inputs = [*leaves_, *(parameter for _, parameter in sorted(holder.named_parameters()))]
         inputs = [tensor for tensor in inputs if tensor.requires_grad]
         total = sum((i + 1) * r.sum() for i, r in enumerate(results) if r.requires_grad)
-        seen += torch.autograd.grad(total, inputs, materialize_grads=True)
+        seen += torch.autograd.grad(total + 0 * leaves_[0].sum(), inputs, materialize_grads=True)
     return seen
 
 

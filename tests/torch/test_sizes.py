@@ -79,6 +79,13 @@ def masked(x):
     return kept
 
 
+def made_on_one_path(x):
+    if any_large := x.max() > 2:
+        places = (x > 1).nonzero()
+    x = x * 2
+    return x[places].sum() if any_large else x.sum()
+
+
 def uneven(x):
     return torch.cat([x, x]) if x.sum() > 0 else x
 
@@ -95,7 +102,7 @@ def sliding(x):
     "stage",
     [exported, *(pytest.param(s, marks=pytest.mark.slow) for s in (decomposed, in_onnx, compiled))],
 )
-@pytest.mark.parametrize("program", [grown, prefix, masked, uneven, sliding])
+@pytest.mark.parametrize("program", [grown, prefix, masked, made_on_one_path, uneven, sliding])
 def test_sizes_that_depend_on_data(program, stage):
     assert_agrees(program, UP, DOWN, [9.0, 9.0, 9.0], stage=stage)
 

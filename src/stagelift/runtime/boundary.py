@@ -1,6 +1,7 @@
 """Where converted code meets code that is not: stand-ins become plain tensors there."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -19,7 +20,18 @@ from stagelift.runtime import (
     text,
 )
 from stagelift.runtime.backend import Backend
-from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, Journal, Slot
+from stagelift.runtime.journal import (
+    IMMUTABLE,
+    UNBOUND,
+    CellSlot,
+    ContentSlot,
+    EntrySlot,
+    Journal,
+    Slot,
+    attributes,
+    members,
+    same_value,
+)
 from stagelift.runtime.session import (
     NO_CALLEES,
     NoValue,
@@ -50,13 +62,9 @@ def run(
     session = local.session = outer if outer and nested else Session(backend, frame)
     reachable = _reachable(given, backend)
     session.sees_tensors |= len(reachable) >= _SEARCH or any(map(_is_tensor, reachable))
-    before = Journal(None)
+    before = _Before([] if nested else reachable)
     if not nested:
         session.native_catcher, session.in_loop = native_catcher, in_loop
-        for slot in itertools.chain.from_iterable(map(_cells, reachable)):
-            before.watch(slot)
-        for value in filter(_is_users, reachable):
-            before.touch(value)
     # An exception cannot cross the framework's code as state, so no outer handler can have it.
     catchers, native = session.catchers, session.native_catcher
     session.catchers = []
@@ -68,10 +76,7 @@ def run(
             result = _checked(region, result)
         return result
     except BaseException as error:
-        if not nested:
-            for slot, old, new in list(before.changes()):
-                if host.holds_staged(getattr(new, "values", new) if slot.key is None else new):
-                    slot.set(old)
+        before.restore()
         fault = session.refusal or failures.translate(error)
         if isinstance(error, RecursionError) and session.has_staged and not session.refusal:
             fault = StagingError(
@@ -93,6 +98,38 @@ def run(
             outer.show_callees()
         if not nested:
             plain.restore(session)
+
+
+class _Before:
+    """What the caller's objects held, so that a failed trace leaves no traced value in them.
+
+    A model has thousands of them and few traces fail, so they are copied, not journalled.
+    """
+
+    def __init__(self, reachable: list[Any]) -> None:
+        self.slots: list[tuple[Slot, Any]] = []
+        self.namespaces: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        for value in reachable:
+            slots = _cells(value)
+            if _is_users(value):
+                if isinstance(value, list | dict | deque):
+                    slots.append(ContentSlot(value, None, ""))
+                if hasattr(type(value), "__slots__"):
+                    slots += members(value)
+                if type(namespace := attributes(value)) is dict:
+                    self.namespaces.append((namespace, namespace.copy()))
+            self.slots += ((slot, slot.get()) for slot in slots)
+
+    def restore(self) -> None:
+        entries = [
+            (EntrySlot(namespace, name, ""), old.get(name, UNBOUND))
+            for namespace, old in self.namespaces
+            for name in namespace
+        ]
+        for slot, old in self.slots + entries:
+            if not same_value(old, new := slot.get()):
+                if host.holds_staged(new.values if type(slot) is ContentSlot else new):
+                    slot.set(old)
 
 
 def _finished(

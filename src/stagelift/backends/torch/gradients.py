@@ -89,6 +89,17 @@ def cut_at_numbers(editor: Editor) -> None:
                 editor.replace(node, editor.at(node).constant(node.args[0]))
 
 
+def avoid_copy(editor: Editor, nodes: list[fx.Node]) -> None:
+    """`copy_` decomposes to an operator with no derivative; adding to minus zero is the same."""
+    for node in nodes:
+        if node.target in (aten.copy_.default, aten.fill_.Tensor) and node in editor.may_need_grad:
+            place: Any = node.args[0]
+            new = editor.at(node).cast(node.args[1], value(place).dtype)  # type: ignore[arg-type]
+            new = editor.copy(new) if editor.home(new) is editor.home(place) else new
+            cleared = editor.call(aten.fill_.Scalar, place, -0.0)
+            private.retarget(node, aten.add_.Tensor, (cleared, new))
+
+
 def _bar(editor: Editor, node: fx.Node) -> None:
     """Make a backward pass through `node` raise: `igamma` has no derivative by its first input."""
     users = list(node.users)

@@ -35,7 +35,11 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
         elif node.target is markers.end:
             first, middle = opened.pop()
             region = Region(first, middle, node)
+            if stands_alone:
+                gradients.avoid_copy(editor, region.nodes())
             _lower_region(editor, region, editor.for_onnx and has_loop and bool(opened))
+    if stands_alone:
+        gradients.avoid_copy(editor, list(editor.graph.nodes))
     for node in editor.graph.nodes:
         for key in markers.KEYS:
             node.meta.pop(key, None)

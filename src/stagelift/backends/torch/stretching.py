@@ -71,7 +71,9 @@ def _padded(tensor: Tensor, axis: int, extra: Any) -> Tensor:
 
 
 def _cut(tensor: Tensor, axis: int, size: Any) -> Tensor:
-    part = torch.ops.aten.narrow(tensor, axis, 0, size).clone(memory_format=torch.contiguous_format)
+    # A slice would get a new symbol for its size wherever PyTorch cannot prove its bounds.
+    part = tensor.split_with_sizes([size, tensor.shape[axis] - size], axis)[0]
+    part = part.clone(memory_format=torch.contiguous_format)
     return recording.current().tag(part, markers.HOLDS, (0,))
 
 
