@@ -12,6 +12,7 @@ from stagelift.errors import StagingError as StagingError
 
 if TYPE_CHECKING:
     from stagelift.caching.checkpointing import checkpoint as checkpoint
+    from stagelift.compiling.api import jit as jit
     from stagelift.editing import edit as edit
     from stagelift.identity import fingerprint as fingerprint
     from stagelift.identity import register_digest as register_digest
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 _HOMES: dict[str, str] = {
     "explain": "reports.explanation",
     "checkpoint": "caching.checkpointing",
+    "jit": "compiling.api",
     "edit": "editing",
     "fingerprint": "identity",
     "register_digest": "identity",

@@ -3,11 +3,9 @@
 import datetime
 import functools
 import inspect
-import logging
 import math
 import os
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,11 +19,10 @@ from stagelift.caching.binding import Binder
 from stagelift.caching.entries import Entry, Header, UnusableEntry
 from stagelift.caching.folders import NotPrivate
 from stagelift.caching.locks import POLL_SECONDS
-from stagelift.caching.misses import changed_labels, describe, function_name
+from stagelift.caching.misses import changed_labels, describe, function_name, warn
 from stagelift.caching.quantities import parse_duration, parse_size
 from stagelift.caching.reads import Recording, current
 from stagelift.caching.store import Location, Store, open_store, resolve
-from stagelift.errors import CacheWarning
 from stagelift.identity import Snapshot
 from stagelift.identity.forms import encode
 from stagelift.identity.libraries import DECLARED
@@ -192,16 +189,7 @@ class _Cached:
         return known[0].call(arguments, keywords)
 
     def warn(self, message: str) -> None:
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        file, line = (code.co_filename, code.co_firstlineno) if code else (self.name, 0)
-        text = f"`{self.name}` {message}"
-        try:
-            warnings.warn_explicit(text, CacheWarning, file, line, registry=_warned)
-        except CacheWarning:  # Where warnings are errors, raising would lose the result.
-            logging.getLogger("stagelift").warning("%s", text)
-
-
-_warned: dict[Any, Any] = {}
+        warn(self.function, message)
 
 
 class _Call:

@@ -1,12 +1,16 @@
 """Say why a call found no result, by comparing it with the nearest entry."""
 
 import functools
+import inspect
+import logging
+import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from stagelift.caching.entries import Header
 from stagelift.caching.reads import current
 from stagelift.caching.store import is_named
-from stagelift.errors import StageliftError
+from stagelift.errors import CacheWarning, StageliftError
 from stagelift.identity import Snapshot
 from stagelift.identity.libraries import without_own_wrappers
 
@@ -30,6 +34,18 @@ def function_name(function: object) -> str:
         function = function.func
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}.{getattr(named, '__qualname__', '')}"
+
+
+_warned: dict[Any, Any] = {}
+
+
+def warn(function: Any, message: str) -> None:
+    name, code = function_name(function), getattr(inspect.unwrap(function), "__code__", None)
+    file, line = (code.co_filename, code.co_firstlineno) if code else (name, 0)
+    try:
+        warnings.warn_explicit(f"`{name}` {message}", CacheWarning, file, line, registry=_warned)
+    except CacheWarning:  # Where warnings are errors, raising would lose the result.
+        logging.getLogger("stagelift").warning("`%s` %s", name, message)
 
 
 def describe(label: str) -> str:

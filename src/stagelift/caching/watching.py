@@ -15,14 +15,14 @@ from stagelift.caching.reads import Recording
 from stagelift.identity.files import is_system_file
 from stagelift.identity.origins import is_installed_file, package_of_namespace
 
-CALLER = "checkpointed"  # The name of the function of ours that calls the user's.
+CALLERS = ("checkpointed", "run_program")  # The functions of ours that call the user's.
 
 _EVENTS = frozenset(
     {"open", "os.stat", "os.listdir", "os.scandir", "os.rename", "os.mkdir"}
     | {"os.putenv", "os.unsetenv", "sqlite3.connect", "subprocess.Popen"}
     | {"tempfile.mkstemp", "tempfile.mkdtemp"}
 )
-_OWN_MODULES = ("stagelift.caching.", "stagelift.identity.", "stagelift.source.")
+_OWN_MODULES = tuple(f"stagelift.{p}." for p in ("caching", "compiling", "identity", "source"))
 _THIN_MODULES = ("os", "genericpath", "pathlib", "tempfile", "collections")
 _IMPORT_STEPS = ("_find_and_load", "_find_spec", "find_spec")
 
@@ -62,7 +62,7 @@ def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
     while frame is not None:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if module.startswith(_OWN_MODULES):
-            return name == CALLER
+            return name in CALLERS
         if module == "asyncio.events":
             return True
         if name in _IMPORT_STEPS and "importlib" in module:

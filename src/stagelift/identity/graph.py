@@ -157,7 +157,7 @@ class GraphWalker(LibraryWalker):
 
     def _class(self, cls: type) -> None:
         name = f"`{cls.__module__}.{cls.__qualname__}`"
-        members = self.guards.mapping(vars(cls))
+        members = self.guards.mapping(cls)
         names = [key for key in members if key not in _CLASS_BOOKKEEPING]
         # The order of data can matter, as in an enumeration. That of methods does not.
         if Detail.ORDER not in self.keep:

@@ -40,13 +40,19 @@ class Snapshot:
     A value for which `describe_input` returns something other than None counts by that
     description, is not read, and is listed in `inputs`. With `bound`, the function's own
     defaults are left out, because every call will be digested with all of its arguments.
+    `arguments` and `keywords`, as for `call`, make one call a part of the snapshot.
     """
 
     def __init__(
-        self, function: object, describe_input: Describe | None = None, bound: bool = False
+        self,
+        function: object,
+        describe_input: Describe | None = None,
+        bound: bool = False,
+        arguments: Mapping[str, object] | None = None,
+        keywords: frozenset[str] = frozenset(),
     ) -> None:
         self._function, self._describe_input, self._bound = function, describe_input, bound
-        self.walker = self._walk({}, Detail.NONE)
+        self.walker = self._walk(arguments or {}, Detail.NONE, keywords)
         self.digest = self.walker.hasher.digest()
 
     @property

@@ -30,7 +30,10 @@ SCALARS = _NUMBERS | {str, bytes, type(None), type(...)}
 _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset)
 CODE = (FunctionType, type, ModuleType, BuiltinFunctionType)
 # Their `__getstate__` only copies the attributes, which can be watched where they are.
-_PLAIN_STATE = ("builtins", "dataclasses", "torch.nn.modules.module")
+_PLAIN_STATE = (
+    *("builtins", "dataclasses", "torch.nn.modules.module"),
+    *("flax.nnx.pytreelib", "flax.nnx.variablelib"),
+)
 _UNCHANGING = ("datetime", "fractions", "uuid", "zoneinfo", "operator", "jaxlib._jax.pytree")
 _LAYOUT = ("__dict__", "__weakref__", "offset__")
 _SKETCH_STEPS = 64
@@ -54,6 +57,8 @@ class ValueWalker(ABC):
         self.parts: dict[str, str] = {}  # label -> short digest, to explain a difference
         self.seen: dict[int, tuple[int, object]] = {}  # Holding the object keeps its id unique.
         self.seen_before: dict[int, tuple[int, object]] = {}
+        self.repeats: list[int] = []  # the id of a value, each time that it was met again
+        self.plain: set[int] = set()  # ids of objects that hold only what the guards have read
 
     @abstractmethod
     def code(self, value: Any, handed_out: bool = True) -> None:
@@ -87,6 +92,7 @@ class ValueWalker(ABC):
         key = id(value)
         if known := self.seen_before.get(key) or self.seen.get(key):
             self.emit("again", known[0])
+            self.repeats.append(key)
             return True
         self.seen[key] = len(self.seen_before) + len(self.seen), value
         return False
@@ -154,7 +160,7 @@ class ValueWalker(ABC):
         self.emit("object")
         self.code(cls)
         if recipe:
-            self.guards.complete = False
+            self.guards.volatile.append(value)
             own = not recipe.whole and not package_of_module(cls.__module__)
             return recipe.content(value), self._attributes(value, cls) if own else None
         return self._state(value, cls)
@@ -163,8 +169,7 @@ class ValueWalker(ABC):
         """The items that `value` holds as a `cls`, however a subclass may present them."""
         if issubclass(cls, dict):
             self.emit("dict")
-            keys = self.guards.contents(value if type(value) is cls else cls.keys(value))
-            return keys, self.guards.contents(cls.values(value)) if keys else ()
+            return self.guards.entries(value, cls)
         if cls is tuple or cls is frozenset or type(value).__iter__ is not cls.__iter__:
             items = tuple(cls.__iter__(value))
             self.guards.complete &= cls is tuple or cls is frozenset
@@ -196,6 +201,8 @@ class ValueWalker(ABC):
             for name in functools.WRAPPER_ASSIGNMENTS:
                 if name in attributes and attributes[name] == getattr(wrapped, name, None):
                     del attributes[name]
+        if type(cls).__module__.startswith("equinox."):  # Their order changes with each update.
+            attributes = dict(sorted(attributes.items()))
         # As bytes, the names are not taken for strings that might name a file or a detail.
         return ascii(list(attributes)).encode(), tuple(attributes.values()), *slots
 
@@ -215,8 +222,10 @@ class ValueWalker(ABC):
             self.keywords.update(value.keywords)
             return value.func, value.args, value.keywords, self._attributes(value, cls)
         if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
+            self.plain.add(id(value))
             return *self._items(value, base), self._attributes(value, cls)
         if cls is SimpleNamespace:
+            self.plain.add(id(value))
             return self._attributes(value, cls)
         home = getattr(cls.__getstate__, "__module__", "builtins")
         if package_of_module(home) is None:
@@ -231,6 +240,7 @@ class ValueWalker(ABC):
         state, items, pairs = (*more, None, None, None)[:3]
         plain = home in _PLAIN_STATE and cls.__reduce__ is object.__reduce__
         if plain and len(arguments) == 1 and items is None and pairs is None:
+            self.plain.add(id(value))
             return self._attributes(value, cls)
         self.guards.complete &= cls.__module__ in _UNCHANGING
         if package_of_module(cls.__module__) is None:

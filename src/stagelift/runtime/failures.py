@@ -8,7 +8,7 @@ stop a graph on the spot does that instead.
 
 import dis
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -223,14 +223,20 @@ class Report:
 
     text: str
     finish: Callable[[list[Any]], "containers.Raised"] | None
+    error: BaseException
     operands: slice
     location: Location | None
 
     def __call__(self, *operands: Any) -> str:
-        return _message(self.finish(list(operands[self.operands]))) if self.finish else self.text
+        return message_of(self.raised(operands)) if self.finish else self.text
+
+    def raised(self, operands: Sequence[Any]) -> "containers.Raised":
+        if self.finish:
+            return self.finish(list(operands[self.operands]))
+        return containers.Raised(self.error, self.location)
 
 
-def _message(raised: "containers.Raised") -> str:
+def message_of(raised: "containers.Raised") -> str:
     return _worded(raised, text.without_values(str(raised.error)))
 
 
@@ -255,7 +261,7 @@ def check(region: Region, outputs: Tensors) -> Tensors:
     for code, raised in enumerate(session.failures, 1):
         tensors, finish = host.to_host(region.shown[code]) if code in region.shown else ([], None)
         span = slice(len(operands), len(operands) + len(tensors))
-        reports.append(Report(_message(raised), finish, span, raised.location))
+        reports.append(Report(message_of(raised), finish, raised.error, span, raised.location))
         operands += tensors
     code = session.scalar(region.failure) if type(region.failure) is int else region.failure
     if (active := session.active()) is not True:

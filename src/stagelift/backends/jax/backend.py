@@ -180,10 +180,7 @@ class JaxBackend(Backend):
     def check(
         self, code: Tensor, operands: Tensors, reports: Sequence[Any], outputs: Tensors
     ) -> Tensors:
-        def report(code: int, *values: Any) -> None:
-            raise RuntimeError(reports[code - 1](*values))
-
-        return host.check(code, operands, report, outputs)
+        return host.check(code, operands, host.Raiser(reports), outputs)
 
     def tracing_fault(self, error: BaseException) -> bool:
         return isinstance(error, _FAULTS) or (

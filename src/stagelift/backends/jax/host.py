@@ -52,16 +52,30 @@ def host_call(
     return _bind(function, active, operands, results, () if pure else (IN_ORDER, ACTS))
 
 
+class Raiser:
+    def __init__(self, reports: Sequence[Any]) -> None:
+        self.reports = reports
+
+    def __call__(self, code: int, *values: Any) -> NoReturn:
+        raise RuntimeError(self.reports[code - 1](*values))
+
+
+class Check:
+    """The host function of a check, by which `jit` knows one."""
+
+    def __init__(self, report: Callable[..., object]) -> None:
+        self.report = report
+
+    def __call__(self, code: Any, *values: Any) -> list[Any]:
+        self.report(int(code), *values)
+        return []
+
+
 def check(
     code: Any, operands: Sequence[Any], report: Callable[..., object], outputs: Sequence[Array]
 ) -> list[Array]:
     """Fail the program with what `report(code, *operands)` raises, if `code` is not zero."""
-
-    def fail(code: Any, *values: Any) -> list[Any]:
-        report(int(code), *values)
-        return []
-
-    _bind(fail, code != 0, [code, *operands], [], (IN_ORDER,))
+    _bind(Check(report), code != 0, [code, *operands], [], (IN_ORDER,))
     return list(outputs)
 
 

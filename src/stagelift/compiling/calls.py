@@ -1,0 +1,156 @@
+"""One call as `jit` sees it: its framework, its inputs, and a key for everything else."""
+
+import platform
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from blake3 import blake3
+
+from stagelift.caching.binding import Binder
+from stagelift.compiling.frameworks import Compiler, compiler_for, framework_of, framework_of_class
+from stagelift.compiling.modules import call_module
+from stagelift.errors import Location, StagingError
+from stagelift.identity import Snapshot
+from stagelift.identity.forms import encode
+from stagelift.identity.guards import Read
+from stagelift.identity.libraries import without_own_wrappers
+from stagelift.identity.values import SCALARS
+
+# Names an object in a way that holds for every call with the same key, in any process.
+Handle = tuple[str, int]
+Static = frozenset[int | str]  # positions and names of arguments
+
+
+class Call:
+    def __init__(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], static: Static
+    ) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self._labelled, self._keywords = Binder(function, ()).bind(args, kwargs)
+        self.subject = args[0] if function is call_module else function  # as the user knows it
+        fixed = [value for place, value in (*enumerate(args), *kwargs.items()) if place in static]
+        self._by_value = set(map(id, _leaves(fixed)))
+        given = {id(leaf): leaf for leaf in _leaves([args, kwargs]) if type(leaf) not in SCALARS}
+        self._given = given.keys()
+        self.framework = next(filter(None, map(_framework_of_array, given.values())), None)
+        self.snapshot = self._look()
+        if self.framework is None:
+            self.framework = self._framework_in_use()
+            self.snapshot = self._look() if self.framework else self.snapshot
+        self.pinned = self._pinned()
+        if unreachable := {id(v) for v in self.replaced() if id(v) in self.pinned}:
+            self._by_value |= unreachable
+            self.snapshot = self._look()
+            self.pinned = self._pinned()
+        self.digest = self.snapshot.call({})
+
+    def _look(self) -> Snapshot:
+        return Snapshot(self.function, self._describe, True, self._labelled, self._keywords)
+
+    def _describe(self, value: Any) -> object:
+        if id(value) in self._by_value:
+            return None
+        if framework := framework_of_class(type(value)):
+            wanted = self.framework in (None, framework)
+            return compiler_for(framework).describe(value) if wanted else None
+        if type(value).__module__ != "numpy" or not self.framework or not self.compiler.TAKES_NUMPY:
+            return None
+        # Code may compute on other NumPy arrays in a precision that the framework lacks, or use
+        # them as shapes, so those stay constants.
+        is_weights = getattr(value, "ndim", 0) and value.dtype.char in "ef"
+        return self.compiler.describe(value) if is_weights or id(value) in self._given else None
+
+    def _framework_in_use(self) -> str | None:
+        walker = self.snapshot.walker
+        found = {framework_of_class(type(value)) for value in walker.inputs}
+        found = found or set(map(framework_of, walker.libraries)) - {None}
+        if len(found) > 1 or (not found and walker.guards.volatile):
+            raise self.refusal(
+                "`jit` compiles with the framework of the arguments, and these show none",
+                "pass a JAX, PyTorch or TensorFlow array.",
+            )
+        return next(iter(found), None)
+
+    def _pinned(self) -> set[int]:
+        """The objects that are also held where no read has seen them, as by a `partial`."""
+        walker, pinned = self.snapshot.walker, set[int]()
+        visits = Counter([*walker.seen, *walker.repeats])
+        while True:
+            pending, opened = [*self.args, *self.kwargs.values()], set(pinned)
+            pending += (value for read in self.reads for value in values_of(read))
+            for value in pending:
+                if issubclass(type(value), tuple) and id(value) not in opened:
+                    pending += tuple.__iter__(value)
+                    opened.update({id(value)} & visits.keys())
+            if (found := set(visits - Counter(map(id, pending)))) <= pinned:
+                return pinned
+            pinned |= found
+
+    @property
+    def compiler(self) -> Compiler:
+        return compiler_for(self.framework)
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.snapshot.inputs
+
+    @property
+    def reads(self) -> list[Read]:
+        return self.snapshot.walker.guards.reads
+
+    def replaced(self) -> list[Any]:
+        return [value for value in self.inputs if self.compiler.has_stand_in(value)]
+
+    def identify(self) -> tuple[str, dict[str, str]]:
+        """The key, and what went into it by label."""
+        settings = self.compiler.settings() | _machine()
+        places = "".join(read.kind[0] for read in self.reads)  # Handles count them.
+        key = blake3(encode(("jit", self.digest.key, list(settings.items()), places)))
+        return key.hexdigest(), self.digest.parts() | settings
+
+    def has_changed(self) -> bool:
+        return self._look().digest != self.snapshot.digest
+
+    def resolve(self, handles: Iterable[Handle]) -> list[Any]:
+        seen = list(self.snapshot.walker.seen.values())
+        return [
+            seen[n][1] if kind == "seen" else getattr(self.reads[n], kind) for kind, n in handles
+        ]
+
+    def refusal(self, cause: str, remedy: str) -> StagingError:
+        code = getattr(without_own_wrappers(self.subject), "__code__", None)
+        stack = [Location(code.co_filename, code.co_firstlineno, code.co_qualname)] if code else []
+        return StagingError(cause, remedy, stack)
+
+
+def values_of(read: Read) -> tuple[Any, ...]:
+    if read.kind in ("item", "attribute"):
+        return (read.value,)
+    return read.value[1] if read.kind == "entries" else read.value  # type: ignore[no-any-return]
+
+
+def _leaves(root: object) -> Iterator[Any]:
+    pending, seen = [root], set[int]()
+    for value in pending:
+        if not isinstance(value, tuple | list | dict):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def _framework_of_array(value: object) -> str | None:
+    framework = framework_of_class(type(value))
+    return framework if framework and compiler_for(framework).describe(value) else None
+
+
+@cache
+def _machine() -> dict[str, str]:
+    """Executables use all of the processor's instructions, and a store may be shared."""
+    core = sys.modules.get("numpy._core._multiarray_umath")
+    features = (core or sys.modules["numpy.core._multiarray_umath"]).__cpu_features__
+    digest = blake3(encode(sorted(features.items()))).hexdigest(4)
+    return {"the processor": f"{sys.platform} {platform.machine()} {digest}"}

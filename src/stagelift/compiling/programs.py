@@ -1,0 +1,102 @@
+"""Find a call's executable in the store, or build it and put it there."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stagelift.caching.entries import Header, UnusableEntry
+from stagelift.caching.misses import differences, warn
+from stagelift.caching.reads import Recording, current
+from stagelift.caching.store import Store, open_store
+from stagelift.compiling import failures, pickling
+from stagelift.compiling.calls import Call, Handle
+from stagelift.compiling.results import Ending
+
+# What a trace takes from these would be a constant in every later process too.
+_FLEETING = frozenset(
+    "time.time time.time_ns time.perf_counter time.monotonic now utcnow today getpid "  # noqa: SIM905
+    "uuid1 uuid4 urandom SystemRandom input".split()
+)
+
+
+class Program(NamedTuple):
+    finish: Callable[..., Any]  # takes the inputs, then the objects of the handles
+    handles: list[Handle]
+    reads: dict[str, str]  # the files and environment variables that the trace used
+    is_reusable: bool = True
+
+    def is_current(self) -> bool:
+        return not self.reads or _still_hold(self.reads, {})
+
+
+def _still_hold(reads: dict[str, str], named: dict[str, str]) -> bool:
+    from stagelift.caching import watching
+
+    for outer in watching.listeners():  # A `checkpoint` around the call depends on them too.
+        outer.adopt(reads, math.inf)
+    return current(reads, named) == reads
+
+
+class Builder:
+    def __init__(self, call: Call, header: Header) -> None:
+        self.call, self.header = call, header
+        self.store: Store = open_store()
+        self.named = call.digest.files()
+
+    def load(self) -> Program | None:
+        call = self.call
+        try:
+            if (entry := self.store.get(self.header.key)) is None:
+                return None
+            reads = entry.header.reads
+            if (reads or self.named) and not _still_hold(reads, self.named):
+                now = entry.header._replace(reads=current(reads, self.named))
+                self.header = self.header._replace(reason=differences(entry.header, now)[0])
+                return None
+            executable, pickled, reports = entry.value()
+            ending = Ending(*pickling.loads(pickled, pickling.code_of(call)))
+            run = call.compiler.load(executable)
+        except Exception as error:  # Each framework has its own for what it cannot load.
+            problem = error if isinstance(error, UnusableEntry) else f"did not load ({error!r})"
+            self.header = self.header._replace(reason=f"the entry {problem}")
+            return None
+        return self._link(ending, run, reports and failures.Saved(*reports), reads)
+
+    def build(self) -> Program:
+        from stagelift.caching import watching
+        from stagelift.compiling import progress, tracing
+
+        call, start = self.call, time.time()
+        recording = Recording(call.function, call.digest, self.named)
+        with progress.showing(self.header.function):
+            with watching.watch(recording):
+                traced, ending = tracing.trace(call)
+            reads, _ = recording.finish()
+            is_reusable = not call.has_changed()
+            run, executable = traced.compile()
+        draws = any(label.startswith("generator") for label in reads)
+        reads = _the_users(reads, call)
+        if executable and is_reusable and not draws and _FLEETING.isdisjoint(call.digest.words):
+            header = self.header._replace(created=start, seconds=time.time() - start, reads=reads)
+            try:
+                reports = traced.reports and tuple(failures.save(call, traced.reports))
+                self.store.put(header, (executable, pickling.dumps(tuple(ending), call), reports))
+            except Exception as error:
+                warn(call.subject, f"was compiled but not stored: {type(error).__name__}: {error}")
+        return self._link(ending, run, traced.reports, reads)._replace(is_reusable=is_reusable)
+
+    def _link(self, ending: Ending, run: Any, reports: Any, reads: dict[str, str]) -> Program:
+        failure = failures.Failures(self.call, reports) if reports else None
+        return Program(ending.link(self.call, run, failure), ending.handles, reads)
+
+
+def _the_users(reads: dict[str, str], call: Call) -> dict[str, str]:
+    """Frameworks look at many variables as they trace, and their settings are in the key."""
+    strings = call.digest.strings()
+    return {
+        label: state
+        for label, state in reads.items()
+        if not label.startswith(("generator", "environment", "variable"))
+        or label.removeprefix("variable ") in strings
+    }
