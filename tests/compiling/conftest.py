@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from stagelift.compiling import api
 from stagelift.compiling.programs import Builder
 
 
@@ -21,6 +22,14 @@ def builds(monkeypatch):
     names, build = [], Builder.build
     monkeypatch.setattr(Builder, "build", lambda b: names.append(b.header.function) or build(b))
     return names
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """Each call that missed the quick match."""
+    found, look_up = [], api.Jitted._look_up
+    monkeypatch.setattr(api.Jitted, "_look_up", lambda *a: found.append(a) or look_up(*a))
+    return found
 
 
 @pytest.fixture

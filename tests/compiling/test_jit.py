@@ -21,7 +21,7 @@ import stagelift
 from stagelift import CacheWarning, StagingError, jit
 from stagelift.caching.misses import explain_latest
 from stagelift.caching.store import open_store
-from stagelift.compiling import api, progress
+from stagelift.compiling import progress
 
 X = jnp.arange(1.0, 4.0)
 RATE = 2
@@ -50,14 +50,6 @@ def halve(x):
 @jit
 def decorated(x):
     return -x if x.sum() > 0 else x
-
-
-@pytest.fixture
-def looks(monkeypatch):
-    """Each call that missed the quick match."""
-    found, look_up = [], api.Jitted._look_up
-    monkeypatch.setattr(api.Jitted, "_look_up", lambda *a: found.append(a) or look_up(*a))
-    return found
 
 
 def same(got, expected):

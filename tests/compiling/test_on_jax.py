@@ -11,7 +11,7 @@ from flax import nnx
 import stagelift
 from stagelift import jit
 from stagelift.caching.store import open_store
-from tests.compiling.test_jit import X, looks, same  # noqa: F401
+from tests.compiling.test_jit import X, same
 
 
 class TooSmall(ValueError):

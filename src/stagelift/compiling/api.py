@@ -164,12 +164,11 @@ class Jitted:
             )
 
     def __reduce__(self) -> Any:
-        function, home = self.__wrapped__, sys.modules.get(self.__module__)
-        name = getattr(function, "__qualname__", "")
-        if (
-            functools.reduce(lambda at, step: getattr(at, step, None), name.split("."), home)
-            is not self
-        ):
+        function = self.__wrapped__
+        found: object = sys.modules.get(self.__module__)
+        for step in (name := getattr(function, "__qualname__", "")).split("."):
+            found = getattr(found, step, None)
+        if found is not self:
             return _unpickled, (Shipment(function), self._static)
         if self.__module__ != "__main__":
             return name

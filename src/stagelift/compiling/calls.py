@@ -10,7 +10,7 @@ from typing import Any
 from blake3 import blake3
 
 from stagelift.caching.binding import Binder
-from stagelift.compiling.frameworks import Compiler, compiler_for, framework_of, framework_of_class
+from stagelift.compiling.frameworks import Compiler, compiler_for, framework_of, framework_of_value
 from stagelift.compiling.modules import call_module
 from stagelift.errors import Location, StagingError
 from stagelift.identity import Snapshot
@@ -53,7 +53,7 @@ class Call:
     def _describe(self, value: Any) -> object:
         if id(value) in self._by_value:
             return None
-        if framework := framework_of_class(type(value)):
+        if framework := framework_of_value(value):
             wanted = self.framework in (None, framework)
             return compiler_for(framework).describe(value) if wanted else None
         if type(value).__module__ != "numpy" or not self.framework or not self.compiler.TAKES_NUMPY:
@@ -65,7 +65,7 @@ class Call:
 
     def _framework_in_use(self) -> str | None:
         walker = self.snapshot.walker
-        found = {framework_of_class(type(value)) for value in walker.inputs}
+        found = {framework_of_value(value) for value in walker.inputs}
         found = found or set(map(framework_of, walker.libraries)) - {None}
         if len(found) > 1 or (not found and walker.guards.volatile):
             raise self.refusal(
@@ -114,10 +114,17 @@ class Call:
     def has_changed(self) -> bool:
         return self._look().digest != self.snapshot.digest
 
+    def handles(self) -> dict[int, Handle]:
+        """Of the objects that were there before the call, by their ids."""
+        walker = self.snapshot.walker
+        opened = {id(value): ("opened", n) for n, value in enumerate(walker.opened)}
+        return opened | {key: ("seen", n) for key, (n, _) in walker.seen.items()}
+
     def resolve(self, handles: Iterable[Handle]) -> list[Any]:
-        seen = list(self.snapshot.walker.seen.values())
+        walker = self.snapshot.walker
+        lists = {"seen": [value for _, value in walker.seen.values()], "opened": walker.opened}
         return [
-            seen[n][1] if kind == "seen" else getattr(self.reads[n], kind) for kind, n in handles
+            lists[kind][n] if kind in lists else getattr(self.reads[n], kind) for kind, n in handles
         ]
 
     def refusal(self, cause: str, remedy: str) -> StagingError:
@@ -143,7 +150,7 @@ def _leaves(root: object) -> Iterator[Any]:
 
 
 def _framework_of_array(value: object) -> str | None:
-    framework = framework_of_class(type(value))
+    framework = framework_of_value(value)
     return framework if framework and compiler_for(framework).describe(value) else None
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stagelift.compiling import pickling
 from stagelift.compiling.calls import Call
-from stagelift.compiling.frameworks import framework_of_class
+from stagelift.compiling.frameworks import framework_of_value
 from stagelift.errors import Location, SourceError
 from stagelift.source import source_of
 
@@ -28,7 +28,7 @@ def save(call: Call, reports: Sequence[Any]) -> Saved:
     from stagelift.runtime.numbers import Number
 
     def is_traced(value: object) -> bool:  # What rebuilds an exception holds the traced one.
-        is_array = framework_of_class(type(value)) and call.compiler.is_symbolic(value)
+        is_array = framework_of_value(value) and call.compiler.is_symbolic(value)
         return bool(is_array) or type(value) is Number
 
     positions = [_position(_functions(call), report.location) for report in reports]
@@ -43,7 +43,8 @@ class Failures:
     def __call__(self, code: int, operands: Sequence[Any]) -> BaseException:
         from stagelift.runtime.failures import message_of
 
-        reports, position = self._reports, None
+        reports: Any = self._reports
+        position = None
         if isinstance(reports, Saved):
             position = reports.positions[code - 1]
             reports = pickling.loads(reports.reports, self._code)

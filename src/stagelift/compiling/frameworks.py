@@ -68,8 +68,13 @@ def framework_of(module: object) -> str | None:
     return name if name in sys.modules else None
 
 
+def framework_of_value(value: object) -> str | None:
+    cls: Any = type(value)
+    return _framework_of_class(cls)
+
+
 @functools.lru_cache(maxsize=1024)
-def framework_of_class(cls: type) -> str | None:
+def _framework_of_class(cls: type) -> str | None:
     return next(filter(None, (framework_of(base.__module__) for base in cls.__mro__)), None)
 
 

@@ -41,7 +41,7 @@ def _equal(new: Any, old: Any) -> bool:
 
 def _content(value: Any) -> bytes:
     """Raises ValueError where the content leads to further objects."""
-    return encode(recipe_for(type(value)).content(value))  # type: ignore[union-attr]
+    return encode(recipe_for(type(value)).content(value))  # type: ignore[union-attr, arg-type]
 
 
 def build_matcher(
@@ -76,7 +76,7 @@ def build_matcher(
         "\n        ".join(writer.lines), ", ".join(map(writer.name, operands))
     )
     helpers = {"same": same, "equal": _equal, "read": read, "content": _content}
-    namespace = writer.constants | helpers | {"MISS": MISS, "finish": finish}
+    namespace: dict[str, Any] = writer.constants | helpers | {"MISS": MISS, "finish": finish}
     exec(compile(source, "<stagelift.jit>", "exec"), namespace)
     matcher: Matcher = namespace["matcher"]
     return matcher

@@ -22,7 +22,7 @@ def exception(cls: Any, args: tuple[Any, ...], state: dict[str, Any]) -> BaseExc
 
 def dumps(value: object, call: Call, is_dropped: Any = lambda value: False) -> bytes:
     """A value that `is_dropped` comes back as None."""
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     numbers = {id(code): number for number, code in code_of(call).items()}
 

@@ -55,6 +55,7 @@ class EndingWriter:
         self.constants: list[Any] = []
         self.handles: dict[Handle, str] = {}
         self.outputs: list[Any] = []
+        self._existing = call.handles()
         self._written: dict[int, tuple[str, Any]] = {}  # Holding a value keeps its id unique.
 
     def write(self, position: int, content: Any) -> None:
@@ -83,8 +84,8 @@ class EndingWriter:
     def expression(self, value: Any) -> str:
         if type(value) in SCALARS and not self.is_output(value):
             return self._constant(value)
-        if known := self.call.snapshot.walker.seen.get(id(self.originals.get(id(value), value))):
-            return self._handle("seen", known[0])
+        if known := self._existing.get(id(self.originals.get(id(value), value))):
+            return self._handle(*known)
         if id(value) not in self._written:
             self._written[id(value)] = "", value
             name = f"new{len(self._written)}"
@@ -105,7 +106,7 @@ class EndingWriter:
             return f"{{{', '.join(pairs)}}}"
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return f"tuple.__new__({self.expression(kind)}, {self.expression(tuple(value))})"
-        if isinstance(value, (*CODE, Enum)):
+        if isinstance(value, (*CODE, Enum)) or (callable(value) and hasattr(value, "__name__")):
             return self._shared(value)
         try:
             reduced = value.__reduce_ex__(4)
@@ -113,8 +114,8 @@ class EndingWriter:
             reduced = ""
         if isinstance(reduced, str):
             return self._shared(value)
-        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-        parts = maker, arguments, state, items and list(items), pairs and list(pairs)
+        maker, arguments, state, listed, named = (*reduced, None, None, None)[:5]
+        parts = maker, arguments, state, listed and list(listed), named and list(named)
         return f"rebuild({', '.join(map(self.expression, parts))})"
 
     def _shared(self, value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Trace one call, with stand-ins in the places of its arrays, and leave its objects as they were."""
+"""Trace one call, with stand-ins in place of its arrays, and leave its objects as they were."""
 
 import functools
 from collections.abc import Callable

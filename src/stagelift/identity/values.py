@@ -57,6 +57,7 @@ class ValueWalker(ABC):
         self.parts: dict[str, str] = {}  # label -> short digest, to explain a difference
         self.seen: dict[int, tuple[int, object]] = {}  # Holding the object keeps its id unique.
         self.seen_before: dict[int, tuple[int, object]] = {}
+        self.opened: list[object] = []  # all but plain containers, each time that one was met
         self.repeats: list[int] = []  # the id of a value, each time that it was met again
         self.plain: set[int] = set()  # ids of objects that hold only what the guards have read
 
@@ -135,6 +136,7 @@ class ValueWalker(ABC):
             return self._items(value, cls)
         if cls is list or cls is dict or cls is set:
             return () if self.is_repeat(value) else self._items(value, cls)
+        self.opened.append(value)
         if issubclass(cls, CODE):
             self.code(value)
             return ()
@@ -201,7 +203,7 @@ class ValueWalker(ABC):
             for name in functools.WRAPPER_ASSIGNMENTS:
                 if name in attributes and attributes[name] == getattr(wrapped, name, None):
                     del attributes[name]
-        if type(cls).__module__.startswith("equinox."):  # Their order changes with each update.
+        if type(cls).__name__ == "_ModuleMeta":  # Each update of an Equinox module reorders them.
             attributes = dict(sorted(attributes.items()))
         # As bytes, the names are not taken for strings that might name a file or a detail.
         return ascii(list(attributes)).encode(), tuple(attributes.values()), *slots

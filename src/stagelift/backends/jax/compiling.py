@@ -32,7 +32,7 @@ State = list[Any]  # the error code, then the operands of every check
 
 class Traced:
     def __init__(self, body: Callable[..., list[Any]], inputs: list[Any]) -> None:
-        outer = get_opaque_trace_state()
+        outer = get_opaque_trace_state()  # type: ignore[no-untyped-call]
 
         def program(*stand_ins: Any) -> list[Any]:
             with modules.transparent_to_nnx(outer), wrappers.always_inlined():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 from jax._src import config, core
 from jax._src.lax.linalg import initialize_lapack
@@ -61,13 +61,13 @@ def context() -> object:
 def settings() -> dict[str, str]:
     device = jax.devices()[0]
     options = dict(zip(config.trace_context_names(), config.trace_context(), strict=True))
-    options["axis_env_state"] = sorted(map(str, core.get_axis_env().axis_sizes.items()))
+    options["axis_env_state"] = sorted(map(str, core.trace_ctx.axis_env.axis_sizes.items()))
     names = "default_prng_impl", "disable_most_optimizations", "optimization_level"
     names += "memory_fitting_level", "exec_time_optimization_effort", "memory_fitting_effort"  # type: ignore[assignment]
     options |= {f"jax_{name}": getattr(jax.config, f"jax_{name}", None) for name in names}
     options |= {"XLA_FLAGS": os.environ.get("XLA_FLAGS"), "tracing": is_transformed()}
     return {
-        "the version of `jax` and `jaxlib`": f"{jax.__version__} {jaxlib.__version__}",
+        "the version of `jax` and `jaxlib`": f"{jax.__version__} {jaxlib.version.__version__}",
         "the device": f"{device.device_kind} {device.client.platform_version} {jax.device_count()}",
         **{f"a setting of JAX, `{name}`,": repr(value) for name, value in options.items()},
     }
@@ -104,7 +104,7 @@ def load(saved: Any) -> Any:
     trees = jax.tree.structure(((0,) * inputs, {})), jax.tree.structure([0] * outputs)
     devices = {device.id: device for device in jax.devices(platform)}
     chosen = [devices[number] for number in numbers]
-    return quickest(serialize_executable.deserialize_and_load(data, *trees, platform, chosen))  # type: ignore[no-untyped-call]
+    return quickest(serialize_executable.deserialize_and_load(data, *trees, platform, chosen))
 
 
 def quickest(compiled: Any) -> Any:
