@@ -294,3 +294,22 @@ def test_a_call_is_not_made_where_its_argument_raised(agrees):
         with contextlib.suppress(ValueError):
             seen.append(at_most(n, 2))
         return state["calls"], len(seen)
+
+
+def test_a_with_block_is_skipped_where_its_header_raised(agrees):
+    @agrees(1, 5)
+    def program(xp, n):
+        entered = 0
+        with contextlib.suppress(ValueError), contextlib.nullcontext(at_most(n, 2)):
+            entered += 1
+        return entered
+
+
+def test_a_pattern_that_fails_binds_nothing(agrees):
+    @agrees(0, 1)
+    def program(xp, n):
+        kept = 7
+        match 3, int(n):
+            case kept, 0:
+                pass
+        return kept

@@ -188,7 +188,8 @@ FIXED = {
         (AssertionError, NameError)"""),
     "manager": _rule("""
         2* Scope(state) | Scope(state) as m | 2* Forgiving(state) | tally(state) | Loud(state)
-        2* contextlib.suppress(ValueError, IndexError) | contextlib.nullcontext(<tensor>) as u"""),
+        2* contextlib.suppress(ValueError, IndexError) | contextlib.nullcontext(<tensor>) as u
+        Forgiving(state if <test> else state), Scope(state)"""),
 }
 
 SIMPLE = _rule("""
@@ -312,6 +313,8 @@ NESTED = _blocks("""
 
     match <whole>, <flag>:
         case 1, True:
+            <block>
+        case k, False if <test>:
             <block>
         case i@, False if <test:i>:
             <block:i>

@@ -285,14 +285,19 @@ def run_with(frame: "Interpreter", node: ast.With, position: int = 0) -> None:
     managed = frame.held.pop() if resumed else Managed(frame.value(item.context_expr))
     value = None if resumed else managed.__enter__()
     managed.leave_native()
-    leave, reusable = managed.exit, not hasattr(managed.manager, "gen")
-    ending = managed.ending()
-    indifferent = not reusable and bool(ending) and _only_cleans_up(ending)
 
     def inside() -> None:
         if item.optional_vars and not resumed:
             frame.assign(item.optional_vars, value)
         run_with(frame, node, position + 1)
+
+    return frame.then(node, lambda: _run_managed(frame, node, managed, inside))
+
+
+def _run_managed(frame: "Interpreter", node: ast.With, managed: Managed, inside: Action) -> None:
+    leave, reusable = managed.exit, not hasattr(managed.manager, "gen")
+    ending = managed.ending()
+    indifferent = not reusable and bool(ending) and _only_cleans_up(ending)
 
     def is_shown(error: BaseException) -> bool:
         """Whether this exception may change what the manager does on the way out."""

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stagelift.runtime import branching, choices, forms, numbers, operators, regions, sequences
+from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import negate
 from stagelift.staging import overrides, protocols
 from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
+from stagelift.staging.frame import Live
 
 if TYPE_CHECKING:
     from stagelift.staging.interpreter import Interpreter
@@ -36,12 +38,25 @@ def run_match(frame: "Interpreter", node: ast.Match) -> None:
         if operand is not None and case.guard and position == first:
             test = frame.test(case.guard, operand, given)
         else:
-            test = _matches(frame, case.pattern, subject)
+            test = _matches_whole(frame, case.pattern, subject)
             if (guard := case.guard) is not None:
                 test = _all([lambda: test, lambda: frame.test(guard)])
         frame.branch(node, test, frame.arm(case.body), lambda: cases_from(position + 1))
 
     return frame.then(node, lambda: cases_from(first))
+
+
+def _matches_whole(frame: "Interpreter", pattern: ast.pattern, subject: Any) -> Any:
+    """A pattern that fails binds none of its names, where later code could tell."""
+    names = Live(frame, [pattern], list)
+    before = {slot: slot.get() for slot in names.names if slot.get() is not UNBOUND}
+    test = _matches(frame, pattern, subject)
+    if before and test is not True:
+        step = next(step for step in frame.plan.accesses.graph.steps if pattern in step.parts)
+        for slot, old in before.items():
+            if names.need_before(slot, step.successors[1:]) is not regions.Need.DEAD:
+                regions.write(slot, branching.select(test, slot.get(), old))
+    return test
 
 
 def _all(tests: Sequence[Callable[[], Any]]) -> Any:
