@@ -144,6 +144,22 @@ def number_read_before_a_write(x):
     return number, count, done
 
 
+def number_read_from_a_chosen_name(x):
+    a = x.sum()
+    chosen = a if a > 0 else x.max()
+    before = chosen.item()
+    a += 1
+    return before, chosen.item()
+
+
+def updated_by_a_number_or_a_choice(x):
+    y = x * 1
+    alias, scale, bias = y, 2.0 if x.sum() > 0 else 3.0, None if x.sum() > 99 else x
+    y *= scale
+    y += bias
+    return alias
+
+
 def number_on_one_path(x):
     total = x.sum() if x.sum() > 0 else 0.0
     before = total
@@ -194,6 +210,8 @@ PROGRAMS = [
     list_item_at_a_traced_index,
     history_of_one_tensor,
     number_read_before_a_write,
+    number_read_from_a_chosen_name,
+    updated_by_a_number_or_a_choice,
     number_on_one_path,
     literal_changed_in_a_loop,
     out_argument_and_methods,

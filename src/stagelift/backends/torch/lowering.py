@@ -17,9 +17,9 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
     cleaning.restore_scopes(editor, dropped)
     cleaning.survey(editor, stands_alone or torch.is_grad_enabled())
     cleaning.uncarry(editor)
-    cleaning.remove_copies(editor)
     cleaning.remove_dead_code(editor)
     aliases.synchronise(editor)
+    cleaning.remove_copies(editor)
     if not editor.for_onnx:
         gradients.find_dependents(editor, stands_alone)
         gradients.check_custom_functions(editor)

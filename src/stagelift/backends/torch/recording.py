@@ -9,7 +9,7 @@ from torch import fx
 
 from stagelift.backends.torch import lowering, markers, private
 from stagelift.backends.torch.buffers import Buffers
-from stagelift.backends.torch.editor import Editor, value
+from stagelift.backends.torch.editor import Editor, value, written
 from stagelift.errors import Location
 from stagelift.runtime.backend import Graph, Tensor, Tensors
 from stagelift.runtime.session import callers, locate
@@ -50,7 +50,7 @@ class Recording:
         self.renamed: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
-        self.depth = 0
+        self.depth = self.writes = 0
         self.latest: Any = None  # the last trace, and how its inputs grow
         self._token: Tensor = None
         self.lift: Callable[[Any], Any] = lambda tensor: tensor
@@ -70,7 +70,9 @@ class Recording:
 
     def _create_node(self, op: str, *arguments: Any, **options: Any) -> fx.Node:
         if op != "output":
-            return fx.Graph.create_node(self.graph, op, *arguments, **options)
+            node = fx.Graph.create_node(self.graph, op, *arguments, **options)
+            self.writes += bool(written(node))
+            return node
         del self.graph.create_node, self.tracer.stagelift_recording
         output: fx.Node = self.graph.create_node(op, *arguments, **options)
         self._finish(output)
@@ -149,6 +151,7 @@ class Recording:
 
     def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]], even_out: Any) -> Tensors:
         first = self.open(markers.branch, self.node_of(test))
+        private.forget_values(self.tracer)
         if_true, middle = list(arms[0]()), self.mark(markers.otherwise)
         self.hidden.update(_symbols_of(markers.between(first, middle)))
         if_false, end = list(arms[1]()), self.close(first)
@@ -186,16 +189,16 @@ class Recording:
             private.assert_async(self._token >= 0, "a host call was lost")
 
     def snapshot(self, tensor: Tensor) -> Tensor:
-        """The content that `tensor` has now. Asking twice gives one tensor, until it changes."""
+        """The content that `tensor` has now. Asking twice gives one tensor, until any changes."""
         tensor = self.lift(tensor)
-        version, known = private.version_of(tensor), self.snapshots.get(id(tensor))
-        if known is None or known[1] != version or tensor.is_inference():
+        known = self.snapshots.get(id(tensor))
+        if known is None or known[1] != self.writes:
             read = (
                 self.tag(tensor.detach(), markers.NUMBER) if tensor.is_floating_point() else tensor
             )
             copy = read.clone()
             self.tag(self.tag(copy, markers.OWN_COPY), markers.NUMBER)
-            known = self.snapshots[id(tensor)] = tensor, version, copy
+            known = self.snapshots[id(tensor)] = tensor, self.writes, copy
         return known[2]
 
 

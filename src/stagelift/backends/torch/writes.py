@@ -8,8 +8,10 @@ from stagelift.backends.torch import markers, private
 from stagelift.backends.torch.editor import (
     Editor,
     aten,
+    is_tensor,
     layout,
     name_of,
+    refusal,
     statistics_written,
     value,
     written,
@@ -27,6 +29,7 @@ def write_back(editor: Editor, region: Region) -> None:
     for home, uses in writes.items():
         if home in made:
             continue
+        _check_alone(editor, region, home)
         statistics = any(view in statistics_written(node) for node, view in uses)
         if home.target is markers.carried and home.args[0] is region.first:
             _redirect(editor, region.arms[0], home, home, statistics)
@@ -46,6 +49,18 @@ def write_back(editor: Editor, region: Region) -> None:
         elif all(_is_untracked(editor, node, view) for node, view in uses):
             home, result = (editor.call(aten.detach.default, node) for node in (home, result))
         editor.call(aten.copy_.default, home, result)
+
+
+def _check_alone(editor: Editor, region: Region, home: fx.Node) -> None:
+    """How one input overlaps another is not in the graph, so a copy of one would go unseen."""
+    inputs = {editor.home(node) for node in region.captured() if is_tensor(node)}
+    storages = [private.storage_of(value(n)) for n in inputs if n.op != "call_function"]
+    if home.op != "call_function" and storages.count(private.storage_of(value(home))) > 1:
+        raise refusal(
+            region.first,
+            "this staged code changes an input in place, and reads another that shares its memory",
+            "pass one tensor and take the views inside, or `.clone()` one of them.",
+        )
 
 
 def _is_untracked(editor: Editor, write: fx.Node, view: fx.Node) -> bool:
