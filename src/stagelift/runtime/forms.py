@@ -65,7 +65,7 @@ class Run:
     value: Any
     element: "Form"
     capacity: Any  # an int, or infinity for elements that are kept in list tensors
-    growth: int = 0  # by how much one trip of the loop can lengthen it
+    growth: float = 0  # by how much one trip of the loop can lengthen it
 
 
 Form = Same | Scalar | Array | Node | Options | Run
@@ -185,7 +185,7 @@ def is_list(form: Form) -> bool:
     return isinstance(form, Node) and form.parts.key == containers.Structure(list)
 
 
-def split_tail(form: Node, fixed: int) -> tuple[list[Form], int]:
+def split_tail(form: Node, fixed: int) -> tuple[list[Form], float]:
     """The forms of a list's elements after the first `fixed`, and how many there can be."""
     tail = [expand(c) if type(c.value) is Segment else c for c in form.children[fixed:]]
     elements = [child.element if isinstance(child, Run) else child for child in tail]

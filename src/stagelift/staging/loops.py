@@ -114,7 +114,7 @@ class _Statement:
 
     def stage(self, step: Callable[[], Any], go: Any, bound: int | None, **settings: Any) -> None:
         limit = self.options.max_iterations
-        left = None if limit is None else limit - self.trips
+        left: Any = None if limit is None else limit - self.trips
         checked = left is not None and (bound is None or is_staged(left) or left < bound)
         self.counts |= checked
         error = RuntimeError(f"the loop ran past loop_options(max_iterations={limit})")

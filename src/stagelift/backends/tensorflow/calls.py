@@ -19,8 +19,10 @@ from stagelift.runtime.backend import Tensor
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import current, refuse
 
+# Their functions take a list as one tensor, except those with one of the words that follow.
 _OPERATION_MODULES = ("tensorflow.python.ops.", "tensorflow.python.framework.", "keras.src.ops.")
-_TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "_n", "global")
+_TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "global")
+_TAKE_STRUCTURES += ("identity_n", "shape_n", "accumulate_n", "tuple", "group", "function")
 _WRITERS = ("assign", "scatter_", "apply", "update_state", "reset_state")
 _ARRAY_WRITES = frozenset({"write", "unstack", "scatter", "split"})
 _DECLARE_SHAPES = frozenset({"TensorShape", "TensorSpec", "set_shape", "ensure_shape"})
@@ -72,13 +74,13 @@ def _plainly(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -
 
 def _with_stand_ins(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
-    is_operation = inspect.isfunction(function) and function.__module__.startswith(
-        _OPERATION_MODULES
-    )
+    module = function.__module__ if inspect.isfunction(function) else ""
+    is_operation = module.startswith(_OPERATION_MODULES)
+    takes_tensors = is_operation and not any(word in name for word in _TAKE_STRUCTURES)
     if any(map(growing.grows, (*arguments, *options.values()))):
         if is_operation and name in lists.JOINS:
             return lists.JOINS[name](*arguments, **options)
-        if is_operation and not any(word in name for word in _TAKE_STRUCTURES):
+        if takes_tensors:
             arguments, options = _each(arguments, options, lists.as_stacked)
     leaves = _leaves((*arguments, *options.values()))
     for leaf in leaves:
@@ -95,7 +97,7 @@ def _with_stand_ins(function: Any, arguments: Sequence[Any], options: dict[str, 
     try:
         return _plainly(function, arguments, options)
     except (TypeError, ValueError):
-        if not is_operation:
+        if not takes_tensors:
             raise
     # A graph's operation takes its dtype from its first operand, even if that is a number.
     arguments, options = _each(arguments, options, functools.partial(_cast, _widest(leaves)))

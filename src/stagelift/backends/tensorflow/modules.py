@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stagelift.backends.tensorflow import private
+from stagelift.runtime import twins
 
 Convert = Callable[[Any], Any]
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
@@ -33,12 +34,9 @@ def converted(module: Any, convert: Convert) -> Any:
         names = ["__call__"]
     else:
         return None
-    namespace = {name: convert(getattr(kind, name)) for name in names}
-    namespace |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    subclass = type(kind)(kind.__name__, (kind,), namespace | {"stagelift_converted": True})
-    result = object.__new__(subclass)
-    object.__setattr__(result, "__dict__", vars(module))
-    return result
+    subclass = twins.subclass(kind, names, convert)
+    subclass.stagelift_converted = True
+    return twins.sharing(object.__new__(subclass), module)
 
 
 def _from_keras(method: Any) -> bool:

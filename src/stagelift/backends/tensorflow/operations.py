@@ -124,17 +124,17 @@ _NOT_IN_NUMPY_MODULE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def numpy(name: str, *arguments: Any, **options: Any) -> Any:
-    function = _NOT_IN_NUMPY_MODULE.get(name) or getattr(tf.experimental.numpy, name, None)
+def numpy(function: str, *arguments: Any, **options: Any) -> Any:
+    found = _NOT_IN_NUMPY_MODULE.get(function) or getattr(tf.experimental.numpy, function, None)
     if arguments and growing.grows(arguments[0]):
-        if name in lists.JOINS:
-            function = lists.JOINS[name]
+        if function in lists.JOINS:
+            found = lists.JOINS[function]
         else:
             arguments = lists.as_stacked(arguments[0]), *arguments[1:]
-    if function is None:
-        raise NotImplementedError(name)
+    if found is None:
+        raise NotImplementedError(function)
 
     def as_numpy_gives(value: Any) -> Any:
         return tensors.adaptable(value) if tf.is_symbolic_tensor(value) else value
 
-    return tf.nest.map_structure(as_numpy_gives, function(*arguments, **options))
+    return tf.nest.map_structure(as_numpy_gives, found(*arguments, **options))

@@ -31,7 +31,7 @@ def note_control_flow(operation: Any, graphs: Sequence[Any]) -> None:
 def _order(graph: Any) -> None:
     operations, barriers = graph.get_operations(), private.notes(graph).barriers
     free = _added_to_earlier(operations)
-    last, effects, waiting = [], list[Any](), set[Any]()
+    last, effects, waiting = list[Any](), list[Any](), set[Any]()
     for operation in operations:
         if operation in barriers:
             private.run_after(operation, last + effects)

@@ -103,7 +103,7 @@ def identity(tensor: Tensor) -> Tensor:
 def element_dtype(tensor: Tensor) -> tf.DType | None:
     """The dtype of the rows of a tensor list; None for any other variant."""
     data = handle_data_util.get_handle_data(tensor)
-    held = data.shape_and_type if data is not None and data.is_set else ()
+    held: Any = data.shape_and_type if data is not None and data.is_set else ()
     is_list = len(held) == 1 and held[0].type.type_id == full_type_pb2.TFT_ARRAY and held[0].dtype
     return tf.as_dtype(held[0].dtype) if is_list else None
 

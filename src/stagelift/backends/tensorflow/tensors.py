@@ -24,13 +24,12 @@ class ListOf:
         return "list"
 
 
-def spec_of(value: Any) -> Spec:
-    dtype = value.dtype
+def spec_of(tensor: Tensor) -> Spec:
+    dtype, shape = tensor.dtype, tensor.shape
     if not isinstance(dtype, tf.DType):
-        return Spec(tuple(value.shape), tf.as_dtype(dtype).name)
-    if dtype is tf.variant and (row := private.element_dtype(value)) is not None:
+        return Spec(tuple(shape), tf.as_dtype(dtype).name)
+    if dtype is tf.variant and (row := private.element_dtype(tensor)) is not None:
         return Spec((), ListOf(row.name))
-    shape = value.shape
     return Spec(ANY_RANK if shape.rank is None else tuple(shape.as_list()), dtype.name)
 
 
@@ -131,7 +130,7 @@ def adaptable(tensor: Tensor) -> Tensor:
     return copy
 
 
-def is_adaptable(value: object) -> bool:
+def is_adaptable(value: Any) -> bool:
     return type(value) is private.SymbolicTensor and type(value.__tf_tensor__) is partial
 
 

@@ -103,14 +103,14 @@ def _split_sparse(value: tf.SparseTensor) -> Parts:
     return Parts(tf.SparseTensor, fields, rebuild)
 
 
-def length(value: Any) -> Any:
-    if isinstance(value, tf.data.Dataset):
-        size = value.cardinality()
+def length(tensor: Any) -> Any:
+    if isinstance(tensor, tf.data.Dataset):
+        size = tensor.cardinality()
         tf.debugging.assert_non_negative(size, "TypeError: the dataset's length is not known")
         return size
-    if not isinstance(value, tf.Tensor) or value.shape.rank == 0:
-        return len(value)  # which raises Python's own error
-    return tf.shape(value)[0] if value.shape[0] is None else value.shape[0]
+    if not isinstance(tensor, tf.Tensor) or tensor.shape.rank == 0:
+        return len(tensor)  # which raises Python's own error
+    return tf.shape(tensor)[0] if tensor.shape[0] is None else tensor.shape[0]
 
 
 def rows(value: Any) -> Rows | None:

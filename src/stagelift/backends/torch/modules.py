@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stagelift.backends.torch import private, recording
+from stagelift.runtime import twins
 
 _CALLS_MODULES = ("Sequential.", "Transformer", "MultiheadAttention.__call__", "Module._call_impl")
 _classes: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
@@ -36,11 +37,8 @@ def _blank(original: type, convert: Any) -> Any:
         names = [name for name in ("forward", "_call_impl") if hasattr(original, name)]
         if original.__call__ is not torch.nn.Module.__call__:
             names.append("__call__")
-        members = {name: convert(getattr(original, name)) for name in names}
-        members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
-        members |= {"__doc__": original.__doc__, "stagelift_conversion": (original, convert)}
-        metaclass: Any = type(original)
-        kind = _classes[key] = metaclass(original.__name__, (Converted, original), members)
+        kind = _classes[key] = twins.subclass(original, names, convert, Converted)
+        kind.stagelift_conversion = original, convert
     return object.__new__(kind)
 
 
@@ -50,9 +48,7 @@ def adapt(module: Any, convert: Callable[[Any], Any]) -> Any:
         return module
     if not isinstance(module, torch.nn.Module):
         return None
-    converted = _blank(type(module), convert)
-    object.__setattr__(converted, "__dict__", vars(module))
-    return converted
+    return twins.sharing(_blank(type(module), convert), module)
 
 
 def callee(function: Any, resolve: Callable[[Any], Any]) -> Any:
