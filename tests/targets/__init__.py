@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import os
 import pkgutil
 from dataclasses import dataclass
 
@@ -43,9 +44,10 @@ class Target:
 
 
 def all_targets():
-    modules = (
-        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
-    )
+    """Those of every framework, or of the ones that `TEST_FRAMEWORKS` names."""
+    names = [f"on_{name}" for name in os.environ.get("TEST_FRAMEWORKS", "").split()]
+    names = names or [module.name for module in pkgutil.iter_modules(__path__)]
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
     return [target for module in modules for target in module.TARGETS]
 
 
