@@ -2,7 +2,7 @@
 
 import ast
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from stagelift.analysis.cfg import FlowGraph, Step
 from stagelift.analysis.scopes import (
@@ -12,8 +12,10 @@ from stagelift.analysis.scopes import (
     Scopes,
     bound_name,
     parameters,
+    type_parameters,
     walk_scope,
 )
+from stagelift.source.versions import DEFERS_ANNOTATIONS, TYPE_ALIAS
 
 WriteKind = Literal[
     "bind",
@@ -85,6 +87,9 @@ class Accesses:
                 elif node in conditional or step.role == "pattern":
                     kind = "maybe"
                 access.writes.append(Write(name, kind, step, node))
+            if type(node) in _DEFINITIONS:
+                lazy = walk_scope(_evaluated_later(node))
+                self.captured.update(part.id for part in lazy if type(part) is ast.Name)
             if type(node) in SCOPE_TYPES:
                 self._add_inner(node, step, access, node in consumed)
         return access
@@ -102,6 +107,17 @@ class Accesses:
 
 
 CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set", "next"})
+
+
+_DEFINITIONS = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, *TYPE_ALIAS})
+
+
+def _evaluated_later(node: Any) -> list[ast.AST]:
+    """The parts of a definition that run only when they are asked for, as a closure does."""
+    parts: list[Any] = [*type_parameters(node), getattr(node, "value", None)]
+    if DEFERS_ANNOTATIONS and isinstance(node, Function):
+        parts += [getattr(node, "returns", None), *(p.annotation for p in parameters(node))]
+    return list(filter(None, parts))
 
 
 def _first_evaluated(step: Step) -> ast.AST | None:

@@ -136,12 +136,17 @@ def outer_parts(node: ScopeNode) -> list[ast.AST]:
     if isinstance(node, Comprehension):
         return [node.generators[0].iter]
     if isinstance(node, ast.ClassDef):
-        return [*node.decorator_list, *node.bases, *node.keywords]
+        return [*node.decorator_list, *type_parameters(node), *node.bases, *node.keywords]
     if isinstance(node, ast.Module):
         return []
     parts = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
     parts += [p.annotation for p in parameters(node)] + [getattr(node, "returns", None)]
-    return [part for part in parts if part is not None]
+    return [part for part in (*parts, *type_parameters(node)) if part is not None]
+
+
+def type_parameters(node: ast.AST) -> list[ast.AST]:
+    """They count as no scope of their own, so a read of one passes for a read of an outer name."""
+    return getattr(node, "type_params", [])
 
 
 def inner_parts(node: ScopeNode) -> list[ast.AST]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stagelift.identity.canonical import form_of
 from stagelift.identity.origins import is_users, package_of_callable
 from stagelift.identity.snapshot import INCURIOUS
+from stagelift.source.versions import signature_of
 
 Pick = Callable[[tuple[Any, ...]], object]
 
@@ -21,7 +22,7 @@ class _Plan(NamedTuple):
 class Binder:
     def __init__(self, function: Callable[..., object], ignore: Collection[str]) -> None:
         try:
-            self._signature = inspect.signature(function)
+            self._signature = signature_of(function)
         except ValueError:  # A native function need not have one.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = self._signature.parameters

@@ -17,6 +17,7 @@ from stagelift.editing.structure import Line
 from stagelift.editing.text import Text, bracketed
 from stagelift.editing.values import check_member, expression_of, prepare, put, text_for
 from stagelift.errors import EditError
+from stagelift.source import versions
 
 
 def callee_text(program: Program, callee: object) -> str:
@@ -41,7 +42,7 @@ def call_text(
 @functools.lru_cache(maxsize=256)
 def _signature(function: FunctionType, is_bound: bool) -> inspect.Signature:
     called = functools.partial(function, None) if is_bound else function
-    return inspect.signature(called, follow_wrapped=False)
+    return versions.signature_of(called, follow_wrapped=False)
 
 
 def signature_of(node: Node) -> inspect.Signature | None:

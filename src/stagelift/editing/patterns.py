@@ -18,6 +18,7 @@ from stagelift.editing.structure import Access, Line, following, place
 from stagelift.editing.text import Text, bracketed
 from stagelift.editing.values import evaluated_before, fitted, lift, put
 from stagelift.errors import EditError
+from stagelift.source.versions import INTERPOLATED
 
 if TYPE_CHECKING:
     from stagelift.editing.tree import SymbolTree
@@ -267,7 +268,7 @@ def _inline(
     signature = source.header.syntax.args
     if len(signature.posonlyargs + signature.args) != len(texts) or len(body.inputs) != len(texts):
         return None
-    closed = (ast.Lambda, ast.comprehension, ast.JoinedStr, ast.NamedExpr, ast.BoolOp, ast.IfExp)
+    closed = (ast.Lambda, ast.comprehension, *INTERPOLATED, ast.NamedExpr, ast.BoolOp, ast.IfExp)
     if any(isinstance(part, closed) for part in ast.walk(syntax)) or source.deferred:
         return None
     positions = {node.name: i for i, node in enumerate(body.inputs)}

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from stagelift.editing.callables import layers_of, rewrap
 from stagelift.editing.compiling import compile_function, parse_function, publish
 from stagelift.errors import EditError
+from stagelift.source.versions import annotations_of
 
 _RECIPES: WeakKeyDictionary[FunctionType, "Recipe"] = WeakKeyDictionary()
 
@@ -92,7 +93,7 @@ def _set_defaults(function: FunctionType, syntax: ast.arguments, values: dict[st
     function.__kwdefaults__ = {name: values[name] for name, given in by_name if given} or None
     function.__annotations__ = {
         name: value
-        for name, value in function.__annotations__.items()
+        for name, value in annotations_of(function).items()
         if name in (*names, "return")
     }
 

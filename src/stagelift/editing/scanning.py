@@ -17,6 +17,7 @@ from stagelift.editing.nodes import Kind, Node
 from stagelift.editing.operands import always_evaluated, is_path, operands_of
 from stagelift.editing.structure import Access, AccessKind, InnerAccess, Line
 from stagelift.editing.text import Span
+from stagelift.source.versions import TYPE_ALIAS
 
 if TYPE_CHECKING:
     from stagelift.editing.program import Program
@@ -179,6 +180,9 @@ class Scanner:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 self._definition(syntax, node)
                 self._bind_all([syntax], node)
+            case _ if isinstance(syntax, TYPE_ALIAS):
+                self._later(list(ast.iter_child_nodes(syntax))[1:], node)
+                self._target(vars(syntax)["name"], node)
             case ast.Import(names) | ast.ImportFrom(names=names):
                 self._bind_all(names, node)
             case ast.Global(declared) | ast.Nonlocal(declared):
@@ -262,6 +266,11 @@ class Scanner:
             self._values(generator.ifs, node)
         self._values([getattr(syntax, f, None) for f in ("key", "value", "elt")], node)
         self._inner, self._conditional, self._deferring = saved
+
+    def _later(self, parts: list[Any], node: Node) -> None:
+        before, self._deferring = self._deferring, True
+        self._values(parts, node)
+        self._deferring = before
 
     def _definition(self, syntax: Any, node: Node) -> None:
         self._values(outer_parts(syntax), node)

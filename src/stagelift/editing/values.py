@@ -12,8 +12,9 @@ from stagelift.editing.references import refer
 from stagelift.editing.structure import Access, Block, Line
 from stagelift.editing.text import Text, bracketed, parse_expression
 from stagelift.errors import EditError
+from stagelift.source.versions import INTERPOLATED
 
-_CLOSED = (ast.Lambda, ast.JoinedStr, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CLOSED = (ast.Lambda, *INTERPOLATED, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def expression_of(node: Node) -> Any:
@@ -35,7 +36,7 @@ def put_all(program: Program, line: Line, changes: list[tuple[Any, Text | str]])
     text = line.text()
     for syntax, new in sorted(changes, key=lambda change: line.span(change[0]), reverse=True):
         start, end = line.span(syntax)
-        if any(isinstance(p, ast.JoinedStr) for p in _around(line, syntax)):
+        if any(isinstance(p, INTERPOLATED) for p in _around(line, syntax)):
             _check_in_string(line, syntax, new)
         text = text.splice(start, end, fitted(line, syntax, Text.join(new)))
     return program.retext(line, text)

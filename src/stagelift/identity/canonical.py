@@ -18,6 +18,7 @@ from stagelift.analysis.scopes import (
     bound_name,
     inner_parts,
     parameters,
+    type_parameters,
     walk_scope,
 )
 from stagelift.errors import SourceError
@@ -304,6 +305,17 @@ class _Rewriter:
         if node.value is None:
             return ast.Pass() if isinstance(node.target, ast.Name) else self.rebuild(node)
         return ast.Assign([self.copy(node.target)], self.copy(node.value))
+
+    def on_TypeAlias(self, node: ast.AST) -> Any:
+        """An alias knows its name, and a type parameter hides a variable of the same name."""
+        self.form.lists_locals = True
+        return self.rebuild(node)
+
+    def on_TypeVar(self, node: ast.AST) -> Any:
+        is_own = node in type_parameters(self.source.node)
+        return self.rebuild(node) if is_own else self.on_TypeAlias(node)
+
+    on_ParamSpec = on_TypeVarTuple = on_TypeVar
 
     def on_ClassDef(self, node: ast.ClassDef) -> Any:
         return self.rebuild(

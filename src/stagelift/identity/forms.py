@@ -34,7 +34,7 @@ VARIABLES = Detail.NAMES | Detail.PARAMETERS | Detail.LOCALS
 _OBSERVERS = {
     "__name__ __qualname__ __module__ co_name co_qualname": Detail.NAMES,
     "__doc__ getdoc": Detail.DOCSTRINGS,
-    "__annotations__ get_type_hints get_annotations": SIGNATURES,
+    "__annotations__ __annotate__ __type_params__ get_type_hints get_annotations": SIGNATURES,
     "inspect.signature inspect.getfullargspec inspect.getcallargs": SIGNATURES,
     "dataclasses.fields __dataclass_fields__": Detail.ANNOTATIONS,
     "__kwdefaults__": Detail.PARAMETERS,
@@ -148,7 +148,7 @@ def _constant(value: object, form: Form) -> object:
 def _read_instructions(code: CodeType, form: Form) -> None:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for position, step in enumerate(steps):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             attributes = []
             while (following := steps[(position := position + 1)]).opname in _ATTRIBUTE_READS:
                 attributes.append(following.argval)
@@ -168,4 +168,4 @@ def _read_instructions(code: CodeType, form: Form) -> None:
                 form.refer(Reference(Import(step.argval, level, member, binds_package=not member)))
 
 
-_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")

@@ -4,7 +4,6 @@ import builtins
 import functools
 import importlib
 import importlib.util
-import inspect
 import re
 import sys
 from collections import deque
@@ -33,12 +32,14 @@ from stagelift.identity.origins import (
     package_of_spec,
 )
 from stagelift.identity.values import Describe
+from stagelift.source.versions import annotations_of
 
 _NAMESPACE_READERS = {id(eval), id(exec), id(globals), id(sys.modules)}
 _LOCALS_READERS = {id(eval), id(exec), id(locals)}
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__annotations__", "__slotnames__"),
     *("__firstlineno__", "__static_attributes__", "__signature__", "__abstractmethods__"),
+    *("__annotate__", "__annotate_func__", "__annotations_cache__"),
     *("_abc_impl", "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__"),
     *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
 }
@@ -146,14 +147,14 @@ class GraphWalker(LibraryWalker):
             self.annotations(owner)
 
     def annotations(self, owner: Any) -> None:
-        hints = inspect.get_annotations(owner)
+        hints = annotations_of(owner)
         home = vars(sys.modules.get(owner.__module__, builtins))
         text = " ".join(
             h if isinstance(h, str) else " ".join(_QUOTED.findall(repr(h))) for h in hints.values()
         )
         quoted = [home.get(word) for word in re.findall(r"\w+", text)]
         label = f"an annotation of `{owner.__module__}.{owner.__qualname__}`"
-        self.part(label, (hints, *quoted), lenient=True)
+        self.part(label, (hints, *quoted, *getattr(owner, "__type_params__", ())), lenient=True)
 
     def _class(self, cls: type) -> None:
         name = f"`{cls.__module__}.{cls.__qualname__}`"

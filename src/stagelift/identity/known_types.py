@@ -171,7 +171,19 @@ def _by_name(value: Any) -> object:
     return getattr(value, "__name__", None)
 
 
-_TYPING = Recipe(lambda hint: (repr(hint), getattr(hint, "__args__", None)), frozen=True)
+def _hint(*names: str, frozen: bool = False) -> Recipe:
+    """A type hint. Some parts are evaluated on demand, and may then name nothing."""
+
+    def part(hint: Any, name: str) -> object:
+        try:
+            return getattr(hint, name, None)
+        except NameError as error:
+            return str(error)
+
+    return Recipe(lambda hint: (repr(hint), *(part(hint, name) for name in names)), frozen)
+
+
+_TYPING = _hint("__origin__", "__args__", frozen=True)
 _BY_REPR = Recipe(repr, frozen=True)
 _BY_TYPE = Recipe(lambda _: None, frozen=True)
 _WRAPT = _attributes("__wrapped__", "_self_wrapper", "_self_instance", "_self_enabled")
@@ -198,6 +210,9 @@ _RECIPES = {
     "builtins.dict_items": Recipe(list),
     "types.GenericAlias": _TYPING,
     "types.UnionType": _TYPING,
+    "typing.TypeAliasType": _hint("__value__", "__type_params__"),
+    "typing.TypeVar": _hint("__bound__", "__constraints__", "__default__"),
+    "annotationlib.ForwardRef": _attributes("__forward_arg__"),
     "collections._tuplegetter": Recipe(lambda getter: getter.__reduce__()[1][0], frozen=True),
     "_collections._tuplegetter": Recipe(lambda getter: getter.__reduce__()[1][0], frozen=True),
     "functools._lru_cache_wrapper": _attributes("__wrapped__"),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stagelift.errors import SourceError
+from stagelift.source.limits import make_room
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -46,7 +47,9 @@ def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, Def]]:
 def parse(text: str, filename: str) -> ast.Module:
     """Parse without repeating the warnings that Python gave when it first read the text."""
     with warnings.catch_warnings(action="ignore"):
-        return ast.parse(text, filename)
+        tree = ast.parse(text, filename)
+    make_room(tree)
+    return tree
 
 
 def read_file(path: str | os.PathLike[str]) -> SourceFile:

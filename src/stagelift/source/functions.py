@@ -15,6 +15,7 @@ from typing import Any
 from stagelift.errors import Location, SourceError
 from stagelift.source import shipping
 from stagelift.source.files import parse
+from stagelift.source.limits import check_size
 from stagelift.source.nesting import FUTURE_FLAGS, compile_nested, enclosing_class, nested_code
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -56,7 +57,7 @@ def source_of(function: FunctionType) -> FunctionSource:
         named = function.__globals__.get("__file__", named)
     shipped = shipping.received[::-1] if named == shipping.NO_FILE else []
     for filename in (*shipped, named, named):
-        lines = linecache.getlines(filename, function.__globals__)
+        lines = linecache.getlines(filename, function.__globals__) or _typed_in(function)
         if node := lines and (_from_own_lines(code, lines) or _from_whole_file(code, lines)):
             return FunctionSource(node, filename, code.co_qualname, lines)
         linecache.checkcache(filename)  # The cached text may predate a reload.
@@ -66,6 +67,14 @@ def source_of(function: FunctionType) -> FunctionSource:
         f"the text of `{code.co_qualname}` in {filename} is not the code that is running; "
         "the file changed after it was imported"
     )
+
+
+def _typed_in(function: FunctionType) -> list[str]:
+    """From 3.13, Python keeps what was typed at its prompt, and not by the name of a file."""
+    try:
+        return inspect.findsource(function)[0] if function.__code__.co_filename[:1] == "<" else []
+    except OSError:
+        return []
 
 
 def _first_line(node: FunctionNode) -> int:
@@ -110,6 +119,7 @@ def _imported_names(text: str) -> set[str]:
 
 
 def _compiles_to(node: FunctionNode, code: CodeType, imported: set[str]) -> bool:
+    check_size(node, code.co_qualname)
     mentioned = {n for c in (code, *nested_code(code)) for n in c.co_names + c.co_varnames}
     try:
         compiled = compile_nested(
@@ -141,6 +151,8 @@ def _from_whole_file(code: CodeType, lines: list[str]) -> FunctionNode | None:
     except (SyntaxError, ValueError):
         return None
     candidates = list(_candidates(tree, code))
+    for node in candidates:
+        check_size(node, code.co_qualname)
     if any(_same_code(other, code) for other in compiled.get(code.co_firstlineno, ())):
         return candidates[0] if candidates else None
     # A notebook compiles each statement of a cell alone.
@@ -151,7 +163,8 @@ def _from_whole_file(code: CodeType, lines: list[str]) -> FunctionNode | None:
 def _compile_file(
     text: str, filename: str, flags: int, asserts_rewritten: bool
 ) -> tuple[ast.Module, dict[int, list[CodeType]]]:
-    tree = to_compile = parse(text, filename)
+    tree = parse(text, filename)
+    to_compile: str | ast.Module = text  # Python compiles deeper text than it does trees.
     if asserts_rewritten:
         to_compile = parse(text, filename)
         pytest_rewriter: Any = sys.modules["_pytest.assertion.rewrite"]

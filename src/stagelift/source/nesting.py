@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
+from stagelift.source.limits import TooLarge
+
 FUTURE_FLAGS = __future__.annotations.compiler_flag
 _HERE: dict[str, Any] = {"lineno": 1, "col_offset": 0}
 _UNTYPED: dict[str, Any] = {"type_params": []} if sys.version_info >= (3, 12) else {}
@@ -76,8 +78,11 @@ def compile_nested(
         body.insert(0, ast.Global([top_name], **_HERE))
     module: list[ast.stmt] = [ast.Import([ast.alias(n, **_HERE)], **_HERE) for n in imported]
     module.append(define("<scope>", unplaced, body))
-    with warnings.catch_warnings(action="ignore"):
-        code = compile(ast.Module(module, []), filename, "exec", flags & FUTURE_FLAGS, True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code = compile(ast.Module(module, []), filename, "exec", flags & FUTURE_FLAGS, True)
+    except RecursionError:
+        raise TooLarge(f"`{qualname}` nests too deeply for this Python's compiler") from None
     for _ in range(len(enclosers) + 2 + bool(getattr(node, "type_params", ()))):
         # Lambdas in decorators and defaults come first; the definition itself is last.
         code = [c for c in code.co_consts if isinstance(c, CodeType)][-1]

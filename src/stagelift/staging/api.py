@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from stagelift.errors import Location, SourceError, StagingError
 from stagelift.runtime import boundary, host
@@ -19,6 +19,10 @@ from stagelift.staging.plan import conversion_of
 F = TypeVar("F")
 
 
+@overload
+def convert(function: None = None, *, recursive: bool = True) -> Callable[[F], F]: ...
+@overload
+def convert(function: F, *, recursive: bool = True) -> F: ...
 def convert(function: Any = None, *, recursive: bool = True) -> Any:
     """Make a function, method, callable object or module traceable, whatever it branches on.
 
@@ -117,7 +121,7 @@ def _root(function: Any, recursive: bool) -> Any:
         result = calls.converted(function)
     except SourceError as error:
         remedy = "define it in a file or a notebook cell, and import it again after an edit."
-        raise refuse(str(error), remedy, [_place(function)]) from None
+        raise refuse(str(error), getattr(error, "remedy", remedy), [_place(function)]) from None
     if recursive and current().recursive:
         return result
     return functools.partial(_with_recursion, recursive, result)
@@ -166,7 +170,8 @@ def to_source(function: Any) -> str:
     try:
         calls.code_for(function, interpreted=False)
     except SourceError as error:
-        raise StagingError(str(error), "define it in a file.", [_place(function)]) from None
+        remedy = getattr(error, "remedy", "define it in a file.")
+        raise StagingError(str(error), remedy, [_place(function)]) from None
     with collector_paused():
         form = native.NativeForm(conversion_of(function).plan)
         return native.readable(form, form.function())

@@ -30,6 +30,7 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.source.collector import collector_paused
+from stagelift.source.limits import TooLarge
 from stagelift.staging import api, hooks, overrides, policy, protocols
 from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
@@ -48,9 +49,18 @@ def code_for(function: FunctionType, interpreted: bool) -> CodeType:
     interpreted &= not plan.suspends
     if interpreted not in conversion.codes:
         form = InlinedForm(plan)
-        with collector_paused():
-            find = partial(hooks.find, sites=form.sites)
-            code = plan.compile(form.function(interpreted), plan.free, find)
+        try:
+            with collector_paused():
+                find = partial(hooks.find, sites=form.sites)
+                code = plan.compile(form.function(interpreted), plan.free, find)
+        except SyntaxError as error:
+            if "nested blocks" not in error.msg:
+                raise
+            if plan.suspends or interpreted:
+                raise TooLarge(f"`{plan.source.qualname}` has {error.msg} to convert") from None
+            code = code_for(function, True)  # The native form adds a block; this one has none.
+            conversion.codes[interpreted] = code
+            return code
         conversion.codes[interpreted] = code.replace(
             co_name=function.__code__.co_name,
             co_flags=code.co_flags | plan.flags & inspect.CO_ITERABLE_COROUTINE,

@@ -271,6 +271,10 @@ class Rewriter:
                 self.mention(part.format_spec)
         return hook("as_text", node, changed(node, values=parts))
 
+    def _Interpolation(self, node: Any) -> Any:
+        self.mention(node.format_spec)
+        return changed(node, value=self.visit(node.value))
+
     def mention(self, node: ast.AST | None) -> None:
         for part in ast.walk(node) if node else ():
             if type(part) is ast.Name:
@@ -282,6 +286,8 @@ class Rewriter:
         """An inner function stays as it is, and is converted if it is called."""
         self.mention(node)
         return node
+
+    _TypeAlias = _Lambda
 
     def _FunctionDef(self, node: Any) -> Any:
         self.names.append(node.name)
@@ -354,7 +360,9 @@ class Rewriter:
         elif name in ("locals", "vars", "dir") and not node.args:
             frame = ast.Name(FRAME, LOAD, **place) if self.in_leaf else ast.Constant(None, **place)
             return hook("without_ours", node, node.func, call, frame)
-        elif name in ("eval", "exec") and len(node.args) == 1 and self.in_leaf:
+        elif (
+            name in ("eval", "exec") and len(node.args) == 1 and self.in_leaf and not node.keywords
+        ):
             frame = ast.Name(FRAME, LOAD, **place)
             call.args.append(ast.Starred(hook("namespaces", node, frame), LOAD, **place))
         return call
@@ -416,7 +424,7 @@ class Rewriter:
 def _visitors_of(rewriter: Any) -> dict[type, Callable[[Rewriter, Any], Any]]:
     """The method `_Name` handles `ast.Name`, and so on."""
     names = (name[1:] for name in dir(rewriter) if name[1:2].isupper() or name in _LOWERCASE)
-    return {getattr(ast, name): getattr(rewriter, f"_{name}") for name in names}
+    return {getattr(ast, n): getattr(rewriter, f"_{n}") for n in names if hasattr(ast, n)}
 
 
 _LOWERCASE = "_alias", "_comprehension"

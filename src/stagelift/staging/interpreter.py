@@ -3,12 +3,13 @@
 import ast
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stagelift.runtime import branching
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import NoValue, current, refuse
-from stagelift.staging import handlers, loops, patterns
+from stagelift.staging import chains, handlers, loops, patterns
 from stagelift.staging.expressions import Rewriter, at, changed
 from stagelift.staging.frame import Frame, Live
 from stagelift.staging.plan import Handover, Plan, Site
@@ -137,6 +138,10 @@ class Interpreter(Frame):
     def _if(self, node: ast.If) -> None:
         if self.path:
             return self.block(node.body if self.enters(node.body) else node.orelse)
+        if len(chain := chains.of_if(node)) > chains.LONG:
+            tests = [partial(self.test, link.test, *self.taken()) for link in chain]
+            links = [chains.Link(n, [n.test], t, n.body) for n, t in zip(chain, tests, strict=True)]
+            return chains.run(self, links, chain[-1].orelse)
         test = self.test(node.test, *self.taken())
         return self.branch(node, test, self.arm(node.body), self.arm(node.orelse))
 

@@ -247,8 +247,8 @@ def _over_all(original: Any, *sources: Any, **options: Any) -> Any:
 
 
 @overrides(map)
-def _map(function: Any, *sources: Any) -> Any:
-    return map(calls.lazily(function), *map(protocols.iterable, sources))
+def _map(function: Any, *sources: Any, **options: Any) -> Any:
+    return map(calls.lazily(function), *map(protocols.iterable, sources), **options)
 
 
 @overrides(itertools.starmap)

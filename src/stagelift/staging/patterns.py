@@ -2,12 +2,13 @@
 
 import ast
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stagelift.runtime import branching, choices, forms, numbers, operators, regions, sequences
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import negate
-from stagelift.staging import overrides, protocols
+from stagelift.staging import chains, overrides, protocols
 from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
 from stagelift.staging.frame import Live
 
@@ -31,17 +32,25 @@ def run_match(frame: "Interpreter", node: ast.Match) -> None:
             i for i, c in enumerate(node.cases) if c.guard and operand in ast.walk(c.guard)
         )
 
+    def applies(case: ast.match_case) -> Any:
+        if operand is not None and case.guard and case is node.cases[first]:
+            return frame.test(case.guard, operand, given)
+        test = _matches_whole(frame, case.pattern, subject)
+        if (guard := case.guard) is None:
+            return test
+        return _all([lambda: test, lambda: frame.test(guard)])
+
     def cases_from(position: int) -> None:
-        if position == len(node.cases):
-            return
-        case = node.cases[position]
-        if operand is not None and case.guard and position == first:
-            test = frame.test(case.guard, operand, given)
-        else:
-            test = _matches_whole(frame, case.pattern, subject)
-            if (guard := case.guard) is not None:
-                test = _all([lambda: test, lambda: frame.test(guard)])
-        frame.branch(node, test, frame.arm(case.body), lambda: cases_from(position + 1))
+        cases = node.cases[position:]
+        if len(cases) > chains.LONG:
+            links = [
+                chains.Link(node, [c.pattern, c.guard or c.pattern], partial(applies, c), c.body)
+                for c in cases
+            ]
+            chains.run(frame, links, [])
+        elif cases:
+            then = frame.arm(cases[0].body)
+            frame.branch(node, applies(cases[0]), then, lambda: cases_from(position + 1))
 
     return frame.then(node, lambda: cases_from(first))
 

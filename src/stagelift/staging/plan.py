@@ -1,6 +1,7 @@
 """What is worked out once for each code object, and only when it is first needed."""
 
 import ast
+import dis
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -11,7 +12,7 @@ from typing import Any
 
 from stagelift.analysis.accesses import Accesses
 from stagelift.analysis.liveness import Liveness
-from stagelift.analysis.scopes import REFLECTIVE, bound_name, walk_scope
+from stagelift.analysis.scopes import REFLECTIVE, Scopes, bound_name, walk_scope
 from stagelift.errors import SourceError
 from stagelift.source import compile_nested, mangle, source_of
 from stagelift.source.collector import collector_paused
@@ -21,6 +22,7 @@ from stagelift.source.shipping import NO_FILE
 # replaces. So it adds no global or closure variable, and shares the original's.
 MARK = "⁂sl⁂"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_INLINED_COMPREHENSION = dis.opmap.get("LOAD_FAST_AND_CLEAR")
 
 
 class Plan:
@@ -36,6 +38,8 @@ class Plan:
         self.flags = code.co_flags
         self.free = code.co_freevars
         self.locals = tuple(dict.fromkeys(code.co_varnames + code.co_cellvars))
+        if _INLINED_COMPREHENSION and _INLINED_COMPREHENSION in code.co_code[::2]:
+            self._drop_comprehension_variables()
         self.first_parameter = code.co_varnames[0] if code.co_argcount else None
         self.suspends = bool(code.co_flags & _SUSPENDS)
         self.is_reflective = not REFLECTIVE.isdisjoint(code.co_names)
@@ -43,6 +47,11 @@ class Plan:
         self.shadowed = {*self.locals, *self.free, *known}  # names that are not builtins
         self.leaves: dict[Hashable, CodeType] = {}
         self._assigned: dict[ast.AST, tuple[str, ...]] = {}
+
+    def _drop_comprehension_variables(self) -> None:
+        """From 3.12 the code lists them with its own, though their scope is as it was."""
+        own = set(map(self.mangled, Scopes(self.node).root.locals))
+        self.locals = tuple(name for name in self.locals if name in own)
 
     @cached_property
     def body(self) -> list[ast.stmt]:
@@ -141,10 +150,10 @@ def conversion_of(function: FunctionType) -> Conversion:
             with collector_paused():
                 found = Conversion(Plan(function))
         except SourceError as error:
-            found = SourceError(*error.args)  # with no traceback, which would keep the code alive
+            found = type(error)(*error.args)  # with no traceback, which would keep the code alive
         forget = _conversions.pop
         _conversions[key] = weakref.ref(code, lambda _: forget(key, None)), found
     found = _conversions[key][1]
     if isinstance(found, SourceError):
-        raise SourceError(*found.args)
+        raise type(found)(*found.args)
     return found
