@@ -77,7 +77,7 @@ def indented(lines):
 CHAINS = {
     "tests bind and print": function(
         "def noted(i):",
-        " print(i)",
+        " if i: print(i)",
         " return i",
         *chain(14, "x = x + d", "(d := x - noted({i})) < 0"),
         "return x, d",

@@ -27,6 +27,7 @@ from stagelift.identity import Snapshot
 from stagelift.identity.forms import encode
 from stagelift.identity.libraries import DECLARED
 from stagelift.identity.snapshot import CallDigest
+from stagelift.source.shipping import Shipment
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -176,7 +177,7 @@ class _Cached:
 
     def __getstate__(self) -> dict[str, Any]:
         """Process pools send a script's functions by value. What is known here is not theirs."""
-        return vars(self) | {"_known": None}
+        return vars(self) | {"_known": None, "_source": Shipment(self.function)}
 
     def digest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallDigest:
         known = self._known

@@ -9,6 +9,7 @@ from typing import Any
 
 from stagelift.editing.objects import UNKNOWN, class_attribute, entry_method, is_model
 from stagelift.errors import EditError
+from stagelift.source.shipping import Shipment
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +108,10 @@ def _can_copy(wrapper: Any, inner: Any) -> bool:
         return False
     held = [_contents(cell) for cell in wrapper.__closure__ or ()]
     others = [value for value in held if value is not inner and value is not wrapper]
+    home = wrapper.__globals__.get("__name__", "")  # Of ours, only `convert` keeps no state.
     return (
         len(others) < len(held)
-        and not wrapper.__globals__.get("__name__", "").startswith("stagelift.")
+        and (not home.startswith("stagelift.") or home == "stagelift.staging.api")
         and not any(isinstance(v, dict | set) or inner in layers_of(v)[1:] for v in others)
     )
 
@@ -124,4 +126,6 @@ def _copy(wrapper: Any, old: Any, new: Any) -> Any:
     copy.__kwdefaults__ = wrapper.__kwdefaults__
     functools.update_wrapper(copy, wrapper)
     copy.__wrapped__ = new  # type: ignore[attr-defined]
+    if "__shipment__" in vars(copy):
+        vars(copy)["__shipment__"] = Shipment(new)
     return copy

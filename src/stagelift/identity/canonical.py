@@ -35,6 +35,7 @@ from stagelift.identity.forms import (
 from stagelift.source import FunctionSource, mangle, source_of
 
 _IN_THE_TREE = VARIABLES | Detail.DOCSTRINGS | Detail.ANNOTATIONS | Detail.TEXT
+_STRETCH = 200  # levels that are encoded at once, since `encode` has a limit
 _COSMETIC_FIELDS = ("kind", "type_comment")
 # The messages of these errors quote the names of functions and variables.
 _QUOTING_ERRORS = {"BaseException", "Exception", "TypeError", "NameError", "UnboundLocalError"}
@@ -62,15 +63,16 @@ def form_of(function: FunctionType, keep: Detail = Detail.NONE) -> Form:
     return form
 
 
-def _flatten(node: object) -> object:
+def _flatten(node: object, depth: int = 0) -> object:
     """Empty fields are left out, since each version of Python adds some."""
     if isinstance(node, list):
-        return [_flatten(item) for item in node]
+        return [_flatten(item, depth) for item in node]
     if isinstance(node, ast.Constant):
         return ("Constant", node.value)
     if isinstance(node, ast.AST):
-        fields = [(n, _flatten(v)) for n, v in ast.iter_fields(node) if v is not None and v != []]
-        return (type(node).__name__, *fields)
+        given = [(name, v) for name, v in ast.iter_fields(node) if v is not None and v != []]
+        flat = (type(node).__name__, *[(n, _flatten(v, (depth + 1) % _STRETCH)) for n, v in given])
+        return blake3(encode(flat)).digest() if depth == _STRETCH - 1 else flat
     return node
 
 

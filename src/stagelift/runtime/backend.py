@@ -23,6 +23,7 @@ class Spec(NamedTuple):
     shape: tuple[Any, ...]  # a size that is not an int is known only when the graph runs
     dtype: Any
     weak: bool = False  # takes the dtype of the other operand, as a Python number does
+    placement: Any = None  # how it lies on devices, which only the back end reads
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

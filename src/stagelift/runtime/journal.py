@@ -199,13 +199,16 @@ def children(value: Any) -> list[Any]:
     return found
 
 
-def _unshared(value: Any) -> list[Any]:
-    """The children of `value` that nothing else refers to."""
-    return [child for child in children(value) if sys.getrefcount(child) <= _ALONE]
+def _counted(value: Any) -> Iterator[tuple[Any, int]]:
+    """Each child of `value`, and how many other references it has.
 
-
-_PARENT: list[object] = [[]]  # kept alive, so that its reference counts
-_ALONE = next(sys.getrefcount(child) for child in children(_PARENT))
+    No variable holds a child while it is counted: what one adds depends on the version of Python,
+    and on a debugger.
+    """
+    found = children(value)
+    found.append([])  # It lacks only a parent.
+    *counts, orphan = map(sys.getrefcount, found)
+    return zip(found, [count - orphan - 1 for count in counts], strict=False)
 
 
 def same_value(first: Any, second: Any) -> bool:
@@ -237,12 +240,12 @@ class Journal:
         self.held.update(map(id, old.values if type(old) is Content else (old,)))
 
     def _note_owned(self, holder: Any, extra: int = 0, depth: int = 3) -> None:
-        for child in children(holder):
+        for child, others in _counted(holder):
             if isinstance(child, list | dict) or attributes(child) is not None:
                 ours, journal = extra, self.outer
                 while journal is not None:
                     ours, journal = ours + journal.held[id(child)], journal.outer
-                if sys.getrefcount(child) <= _ALONE + ours:
+                if others <= ours:
                     self.owned.add(id(child))
                     if depth and isinstance(child, list | dict):
                         self._note_owned(child, 0, depth - 1)
@@ -273,7 +276,7 @@ class Journal:
     def adopt(self, value: Any) -> None:
         """Note that `value`, and all that only it refers to, was made in this region."""
         if not (type(value) in IMMUTABLE or id(value) in self.born or self._is_tensor(value)):
-            inside = _unshared(value)
+            inside = [child for child, others in _counted(value) if others <= 0]
             self.born[id(value)] = value
             if (namespace := attributes(value)) is not None:
                 self.born[id(namespace)] = namespace

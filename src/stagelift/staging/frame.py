@@ -5,6 +5,7 @@ expressions and simple statements are compiled one by one as *leaves* over the s
 """
 
 import ast
+import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import CellType, FunctionType
 from typing import Any
@@ -22,6 +23,7 @@ from stagelift.staging.expressions import FRAME, LOAD, VALUE, Rewriter, at, hook
 from stagelift.staging.plan import Plan
 
 Onward = Callable[[], Sequence[Step]]
+_MOST_SHOWN = 100  # variables; each leaf takes time for each
 
 
 def cells_of(holder: Any) -> dict[str, CellType]:
@@ -64,7 +66,7 @@ class Frame(Positioned):
         if (code := plan.leaves.get(key)) is None:
             rewriter = Rewriter(plan, full=True, in_leaf=True)
             body = build(rewriter)
-            names = dict.fromkeys(n for n in rewriter.names if n != VALUE)
+            names = dict.fromkeys(n for n in (*rewriter.names, *self._for_debugger()) if n != VALUE)
             shared = [name for name in names if plan.mangled(name) in self.cells]
             scopes = (ast.Nonlocal, shared), (ast.Global, [n for n in names if n not in shared])
             body[:0] = [kind(some, **at(body[0])) for kind, some in scopes if some]
@@ -85,6 +87,11 @@ class Frame(Positioned):
             if self.session.raised.get() is None:
                 raise
             failures.raise_unless_raised(error)
+
+    def _for_debugger(self) -> list[str]:
+        """A leaf has only the variables that it names, but a person may ask for any."""
+        wanted = ("bdb" in sys.modules or sys.gettrace()) and len(self.cells) <= _MOST_SHOWN
+        return [name for name in self.plan.locals if name in self.cells] if wanted else []
 
     def value(self, node: ast.expr) -> Any:
         if type(node) is ast.Constant:

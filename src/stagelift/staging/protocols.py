@@ -261,13 +261,7 @@ def made(value: Any) -> Any:
     """Note an object that nothing else refers to as new, so that it is not carried as state."""
     session = local.session
     if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
-        if sys.getrefcount(value) <= _ALONE:
+        alone = object()  # A debugger, or another Python, adds as much to either count.
+        if sys.getrefcount(value) <= sys.getrefcount(alone):
             session.journal.adopt(value)
     return value
-
-
-def _references(value: Any) -> int:
-    return sys.getrefcount(value)
-
-
-_ALONE = _references([])

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stagelift.backends.jax import costs, host, modules, private, wrappers
+from stagelift.backends.jax import costs, devices, host, modules, private, wrappers
 from stagelift.backends.jax.gate import gate
 from stagelift.backends.jax.loop import while_loop
+from stagelift.backends.jax.loop_rewrite import replay
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
 
 _SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
@@ -39,6 +40,8 @@ class JaxGraph(Graph):
         return self.run([*self.captured, *inputs])
 
     def run(self, operands: Tensors) -> Tensors:
+        if devices.is_per_device():
+            return replay(self.jaxpr, *operands)
         return list(jax.core.eval_jaxpr(self.jaxpr.jaxpr, (), *operands))
 
 
@@ -77,11 +80,15 @@ class JaxBackend(Backend):
         if not self.is_tensor(tensor):
             return Spec(tuple(tensor.shape), _dtype(jax.dtypes.canonicalize_dtype(tensor.dtype)))
         aval = tensor.aval
-        return Spec(aval.shape, _dtype(aval.dtype), aval.weak_type and aval.dtype != bool)
+        weak = aval.weak_type and aval.dtype != bool
+        return Spec(aval.shape, _dtype(aval.dtype), weak, devices.placement_of(aval))
 
     def convert(self, value: Any, spec: Spec) -> Tensor:
         if self.is_tensor(value) and self.spec(value) == spec:
             return value
+        return devices.place(self._cast(value, spec), spec.placement)
+
+    def _cast(self, value: Any, spec: Spec) -> Tensor:
         if not isinstance(spec.dtype, str):
             return value if self.is_tensor(value) else jnp.zeros(spec.shape, spec.dtype)
         if not self.is_tensor(value):
@@ -92,11 +99,14 @@ class JaxBackend(Backend):
     def common_spec(self, first: Spec, second: Spec) -> Spec | None:
         if first == second:
             return first
+        placement = devices.joined(first.placement, second.placement)
+        if first[:3] == second[:3]:
+            return first._replace(placement=placement)
         if first.shape != second.shape or not all(type(s.dtype) is str for s in (first, second)):
             return None
         examples = [jax.core.ShapedArray((), jnp.dtype(s.dtype), s.weak) for s in (first, second)]
         dtype, weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
-        return Spec(first.shape, _dtype(dtype), weak)
+        return Spec(first.shape, _dtype(dtype), weak, placement)
 
     def apply(self, function: str, *arguments: Any, **options: Any) -> Tensor:
         if function in _QUICK:
@@ -136,17 +146,19 @@ class JaxBackend(Backend):
 
         def run(*tensors: Tensor) -> Tensors:
             with modules.transparent_to_nnx(outer):
-                return function(list(tensors))
+                return function(list(map(devices.place, tensors, (s.placement for s in inputs))))
 
         return JaxGraph(*private.trace(run, avals))
 
     def cond(self, test: Tensor, then: Body, otherwise: Body) -> Tensors:
-        return list(lax.cond(test, then, otherwise))
+        return list((devices.cond if devices.is_per_device() else lax.cond)(test, then, otherwise))
 
     def while_loop(self, body: Body, state: Tensors, bound: int | None) -> Tensors:
         return while_loop(lambda carry: body(list(carry)), state, bound)
 
     def repeat(self, body: Body, state: Tensors, trips: int) -> Tensors:
+        if devices.is_per_device():  # A number may come to differ by device, which `scan` forbids.
+            return self.while_loop(body, state, trips)
         go, *rest = state
         rest, _ = lax.scan(lambda carry, _: (body([go, *carry])[1:], None), rest, length=trips)
         return [go, *rest]

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.interpreters import batching, mlir, partial_eval
 
 from stagelift.backends.jax import private
-from stagelift.backends.jax.loop_rewrite import vary, varying, widen
+from stagelift.backends.jax.loop_rewrite import refuse_collectives, vary, varying, widen
 from stagelift.backends.jax.private import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 from stagelift.backends.jax.rotation import rotated
 
@@ -65,6 +65,7 @@ def _settled_across_devices(body: Any) -> Any:
         joined = list(map(frozenset.union, carry, after))
         wanted = [axes | joined[0] for axes in constants + joined]
         if wanted == before and after == carry:
+            refuse_collectives(body, carry[0])
             return body
         body = widen(body, wanted, split(wanted, body)[1])
 
@@ -90,7 +91,11 @@ def spread(flags: Sequence[bool], step: Callable[[list[bool]], Sequence[bool]]) 
 
 
 def select_lanes(flags: Array, chosen: Array, other: Array) -> Array:
-    return lax.select(lax.broadcast_in_dim(flags, chosen.shape, range(flags.ndim)), chosen, other)
+    if flags.ndim:
+        like = jax.typeof(chosen).sharding
+        sharding = like if any(like.spec) else None
+        flags = lax.broadcast_in_dim(flags, chosen.shape, range(flags.ndim), out_sharding=sharding)
+    return lax.select(flags, chosen, other)
 
 
 def _retyped(values: Sequence[Any], types: Sequence[Any]) -> list[Array]:
@@ -120,7 +125,7 @@ def _as_while(body: Any) -> dict[str, Any]:
 def _lower(ctx: Any, *operands: Any, body: Any, bound: int | None, once: bool) -> Any:
     if once:
         return mlir.lower_fun(jaxpr_as_fun(body))(ctx, *operands)
-    if faster := rotated(body.jaxpr):
+    if not any(map(varying, body.in_avals)) and (faster := rotated(body.jaxpr)):
         return mlir.lower_fun(faster)(ctx, *operands)
     return private.lower_while(ctx, *operands, **_as_while(body))
 

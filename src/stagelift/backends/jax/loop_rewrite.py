@@ -8,6 +8,7 @@ import jax
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.private import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from stagelift.errors import StagingError
 
 # Gives the function to run in place of an equation, or None to keep it.
 Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
@@ -85,21 +86,42 @@ def vary(value: Any, axes: Axes) -> Any:
 
 def widen(program: Any, inputs: Sequence[Axes], outputs: Sequence[Axes]) -> Any:
     """The same program, with each input and output varying along at least the given axes."""
-
-    def run(equation: JaxprEqn, *operands: Any) -> Any:
-        if equation.primitive is private.pvary_p:
-            return [vary(operands[0], varying(equation.outvars[0].aval))]
-        pairs = zip(map(jax.typeof, operands), equation.invars, strict=True)
-        added = frozenset().union(*(varying(new) - varying(old.aval) for new, old in pairs))
-        if not added:
-            return rebind(equation, operands)
-        return rebind(
-            equation,
-            [vary(operand, added) for operand in operands],
-            lambda inner: widen(
-                inner, [added] * len(inner.in_avals), [added] * len(inner.out_avals)
-            ),
-        )
-
     avals = as_jaxpr(lambda *xs: list(map(vary, xs, inputs)), program.in_avals).out_avals
-    return as_jaxpr(lambda *xs: list(map(vary, _evaluate(program, run, *xs), outputs)), avals)
+    return as_jaxpr(lambda *xs: list(map(vary, replay(program, *xs), outputs)), avals)
+
+
+def replay(program: Any, *inputs: Any) -> list[Any]:
+    """Run a program on inputs that may vary along more axes than it was traced with."""
+    return _evaluate(program, _run_widened, *inputs)
+
+
+def _run_widened(equation: JaxprEqn, *operands: Any) -> Any:
+    if equation.primitive is private.pvary_p:
+        return [vary(operands[0], varying(equation.outvars[0].aval))]
+    pairs = zip(map(jax.typeof, operands), equation.invars, strict=True)
+    added = frozenset().union(*(varying(new) - varying(old.aval) for new, old in pairs))
+    if not added:
+        return rebind(equation, operands)
+    return rebind(
+        equation,
+        [vary(operand, added) for operand in operands],
+        lambda inner: widen(inner, [added] * len(inner.in_avals), [added] * len(inner.out_avals)),
+    )
+
+
+def refuse_collectives(program: Any, axes: Axes) -> None:
+    """Devices that differ along `axes` may not all run `program`, and the rest would wait."""
+
+    def check(equation: JaxprEqn) -> None:
+        named = equation.params.get("axis_name") or equation.params.get("axes")
+        shared = axes.intersection(named if type(named) is tuple else [named])
+        if shared and equation.primitive.name not in ("pvary", "axis_index"):
+            raise StagingError(
+                f"devices communicate along {min(map(repr, shared))} under a condition on which "
+                "they may differ, so some would wait for ever",
+                "make them agree on the condition, as with `lax.pmax`, or communicate outside it.",
+                private.user_stack(equation),
+            )
+
+    if axes:
+        contains(program.jaxpr, check)

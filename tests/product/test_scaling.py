@@ -1,0 +1,116 @@
+"""Several devices and several processes, all on this machine."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import cloudpickle
+import pytest
+
+import stagelift
+
+HERE = Path(__file__).parent
+
+
+def python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=os.environ | variables, **pipes)
+
+
+def output_of(*processes):
+    try:
+        outputs = [process.communicate(timeout=900)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
+    return "".join(outputs)
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    ["collective", pytest.param("not collective", marks=pytest.mark.slow)],
+)
+def test_jax_on_four_devices(chosen):
+    arguments = "-m", "pytest", "-q", "--tb=short", HERE / "on_four_devices.py", "-k", chosen
+    assert " passed" in output_of(python(*arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu"))
+
+
+@pytest.mark.slow
+def test_torch_ddp_averages_the_gradients_of_different_paths(tmp_path):
+    script, loopback = HERE / "with_ddp.py", "lo0" if sys.platform == "darwin" else "lo"
+    ranks = [python(script, rank, tmp_path / "met", GLOO_SOCKET_IFNAME=loopback) for rank in (0, 1)]
+    output_of(*ranks)
+
+
+DASK = """
+import os, sys, time
+from distributed import Client, LocalCluster
+import stagelift
+
+def scaled(n):
+    return n * FACTOR
+
+@stagelift.checkpoint(directory=sys.argv[1])
+def work(n):
+    print("computing", n, flush=True)
+    time.sleep(0.2)
+    return scaled(n)
+
+if __name__ == "__main__":
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+        for FACTOR in (10, 10, 20):
+            results = client.gather(client.map(work, [1, 1, 1, 1, 2, 2, 2, 2], pure=False))
+            assert results == [FACTOR] * 4 + [2 * FACTOR] * 4, results
+    assert work(2) == 40
+"""
+
+
+def test_dask_workers_and_their_client_share_one_store(tmp_path):
+    (script := tmp_path / "job.py").write_text(DASK)
+    output = output_of(python(script, tmp_path / "store"))
+    assert (output.count("computing 1"), output.count("computing 2")) == (2, 2), output
+
+
+@stagelift.checkpoint
+def cached(n):
+    return os.urandom(n)
+
+
+def test_a_cached_function_pickles_by_name():
+    assert pickle.loads(pickle.dumps(cached)) is cached
+
+
+RECEIVER = """
+import pickle, sys, jax
+converted, cached = pickle.loads(open(sys.argv[1], "rb").read())
+print(jax.jit(converted)(-20.0), cached(3))
+"""
+
+
+def test_functions_sent_by_value_work_where_their_file_is_not(load, tmp_path):
+    module = load("""
+        def magnitude(x):
+            return x if x > 0 else -x
+        def make(limit):
+            def shrink(x):
+                while magnitude(x) > limit:
+                    x = x / 2
+                return x
+            return shrink
+        def noisy(n):
+            print("computing")
+            return magnitude(-n)
+    """)
+    stored = stagelift.checkpoint(module.noisy, directory=tmp_path / "store")
+    stored(3)
+    del sys.modules["program"]
+    (sent := tmp_path / "sent").write_bytes(
+        cloudpickle.dumps((stagelift.convert(module.make(6)), stored))
+    )
+    os.remove(module.__file__)
+    assert output_of(python("-c", RECEIVER, sent)).splitlines() == ["-5.0 3"]
