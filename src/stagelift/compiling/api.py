@@ -1,13 +1,12 @@
 """`jit`, and the path of a call: a quick match, then this process, the store, and the compiler."""
 
 import functools
-import inspect
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from stagelift.caching.entries import Header
 from stagelift.caching.misses import changed_labels, describe, function_name, warn
@@ -16,13 +15,25 @@ from stagelift.compiling.calls import Call, Static
 from stagelift.compiling.matching import MISS, Matcher, build_matcher
 from stagelift.compiling.programs import Builder, Program
 from stagelift.source.shipping import Shipment
+from stagelift.source.versions import signature_of
 
 _KEPT = 64  # programs, and matchers, of one function
 _MANY = 8  # compilations of one function, at which the user hears what keeps changing
 # A trace puts stand-ins in shared places, where no other call may take its fingerprint.
 _looking = threading.RLock()
 
+F = TypeVar("F")
 
+
+class _Keywords(TypedDict, total=False):
+    static_argnums: int | Iterable[int]
+    static_argnames: str | Iterable[str]
+
+
+@overload
+def jit(function: None = None, /, **static: Unpack[_Keywords]) -> Callable[[F], F]: ...
+@overload
+def jit(function: F, /, **static: Unpack[_Keywords]) -> F: ...
 def jit(
     function: Any = None,
     /,
@@ -59,7 +70,7 @@ def _static(function: Any, numbers: Any, names: Any) -> Static:
     wanted += [names] if isinstance(names, str) else names
     if not wanted:
         return frozenset()
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    parameters = signature_of(getattr(function, "forward", function)).parameters.values()
     kinds = {parameter.kind.name for parameter in parameters}
     ordered = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     known = {*range(len(ordered)), *(p.name for p in parameters)}
