@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 PROGRAMS ?= 20000
 TARGET ?= jax
 SEED ?= 0
+# Each is a Python and the JAX to test with it. On 3.11, `make test` has the oldest JAX.
+VERSIONS ?= python3.12:0.10.2 python3.13:0.12.2 python3.14:0.12.2
 
-.PHONY: demo test test-slow lint fuzz bench
+.PHONY: demo test test-slow test-versions lint fuzz bench
 
 demo: $(VENV)/.demo
 	$(BIN)/stagelift demo
@@ -15,6 +17,16 @@ test: lint
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -q -m slow
+
+test-versions:
+	set -e; for pair in $(VERSIONS); do \
+	  venv=$(VENV)/versions/$$(basename $$pair | tr : -); \
+	  $${pair%:*} -m venv $$venv; \
+	  $$venv/bin/pip install -q -e ".[jax,remote,test]" "jax==$${pair##*:}"; \
+	  TEST_FRAMEWORKS=jax $$venv/bin/pytest -q -n 2 -k "not torch and not tensorflow" \
+	    tests/conformance tests/staging tests/jax tests/identity tests/product \
+	    tests/editing/test_edits.py tests/editing/test_queries.py; \
+	done
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -111,7 +111,7 @@ PROGRAMS = {
         def f(xp, x):
             for a, b in itertools.batched([x, 1.0, 2.0, x], 2):
                 if a > b:
-                    x = x + math.sumprod([1, 2], [3, 4])
+                    x = math.sumprod([1, 2], [3, 4]) + math.sumprod([x, 2], (3, a))
             return x
     """),
     "locals() is a snapshot": since(13, """

@@ -128,6 +128,17 @@ def _exact_sum(items: Any) -> Any:
     return operator.add(*_fold(values, (0.0, 0.0), add))
 
 
+def _sum_of_products(first: Any, second: Any) -> Any:
+    columns = collect(first), collect(second)
+    if not host.holds_staged(columns):
+        return vars(math)["sumprod"](*columns)
+    return calls.converted(prelude.sum_of_products)(*columns)
+
+
+if hasattr(math, "sumprod"):
+    overrides(math.sumprod)(_sum_of_products)
+
+
 @overrides(any, all)
 def _quantifier(original: Any, items: Any) -> Any:
     if _is_plain(items):

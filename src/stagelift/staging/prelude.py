@@ -25,6 +25,12 @@ def modular_power(base: int, exponent: int, modulus: int) -> int:
     return result
 
 
+def sum_of_products(first: list[Any], second: list[Any]) -> Any:
+    if len(first) != len(second):
+        raise ValueError("Inputs are not the same length")
+    return sum(first[i] * second[i] for i in range(len(first)))
+
+
 def gcd(a: int, b: int) -> int:
     while b:
         a, b = b, a % b

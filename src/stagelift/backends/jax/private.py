@@ -18,7 +18,6 @@ from jax._src import effects as _effects
 from jax._src import linear_util as _linear_util
 from jax._src import source_info_util as _source_info
 from jax._src import util as _util
-from jax._src.core import ClosedJaxpr as ClosedJaxpr
 from jax._src.core import Jaxpr as Jaxpr
 from jax._src.core import JaxprEqn as JaxprEqn
 from jax._src.core import Literal as Literal
@@ -38,6 +37,7 @@ from jax._src.linear_util import DebugInfo
 from stagelift import errors
 
 # JAX's internals are only partly annotated, so they enter as `Any`.
+ClosedJaxpr: Any = getattr(_core, "ClosedJaxpr", Jaxpr)  # Newer versions have one class for both.
 Primitive: Any = _core.Primitive
 apply_primitive: Any = _dispatch.apply_primitive
 batch_jaxpr: Any = _batching.batch_jaxpr
