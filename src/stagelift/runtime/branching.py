@@ -129,6 +129,8 @@ def branch(
         )
         for key, (form, _) in merged.items()
     }
+    for key, (_, sources) in merged.items():
+        layout.note_merged(values[key], sources)
     result = regions.commit(values)
     if result is ABSENT:
         raise NoValue

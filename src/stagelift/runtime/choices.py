@@ -34,6 +34,12 @@ class Choice(Staged):
     def __setattr__(self, name: str, new: Any) -> None:
         dispatch(self, lambda value: setattr(branching.touch(value), name, new))
 
+    def __setitem__(self, key: Any, new: Any) -> None:
+        dispatch(self, lambda value: operator.setitem(branching.touch(value), key, new))
+
+    def __delitem__(self, key: Any) -> None:
+        dispatch(self, lambda value: operator.delitem(branching.touch(value), key))
+
     def __iter__(self) -> Iterator[Any]:
         return iter(list(dispatch(self, tuple)))
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections import deque
 from enum import Enum
 from functools import partial
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from stagelift.errors import Location
@@ -14,8 +14,10 @@ from stagelift.runtime.backend import Parts
 from stagelift.runtime.journal import (
     IMMUTABLE,
     UNBOUND,
+    CellSlot,
     Content,
     ContentSlot,
+    Journal,
     attributes,
     members,
     native_base,
@@ -42,7 +44,9 @@ class Structure(NamedTuple):
 
 def is_mutable(value: object) -> bool:
     """Whether a copy of `value` could be told from it by writing to one of them."""
-    if isinstance(value, tuple | str | slice | Content | Raised | MethodType):
+    if isinstance(
+        value, tuple | str | slice | Content | Raised | MethodType | FunctionType | partial
+    ):
         return False
     if issubclass(type(value), current().backend.composites):
         return False
@@ -73,6 +77,9 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
     if kind is MethodType:
         key = Structure(kind, None, value.__func__)
         return Parts(key, [value.__self__], lambda c: MethodType(value.__func__, c[0]))
+    if kind is partial:
+        held = [value.func, value.args, tuple(value.keywords.items())]
+        return Parts(Structure(kind), held, lambda c: partial(c[0], *c[1], **dict(c[2])))
     backend = current().backend
     if isinstance(value, dict | list | deque):
         own = kind is not dict and backend.split(value)
@@ -80,6 +87,28 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
     if native_base(value) in (object, SimpleNamespace) and kind is not object:
         return backend.split(value) or (None if backend.manages(value) else _split_object(value))
     return backend.split(value)
+
+
+def split_closure(function: FunctionType, journal: Journal) -> Parts:
+    """A function's defaults, and its variables from calls that began and ended in the region."""
+    code, cells = function.__code__, function.__closure__ or ()
+    own = [i for i, cell in enumerate(cells) if id(cell) in journal.born]
+
+    def rebuild(values: list[Any]) -> FunctionType:
+        defaults, named, *contents = values
+        closure = list(cells)
+        for i, content in zip(own, contents, strict=True):
+            closure[i] = CellType() if content is UNBOUND else CellType(content)
+            if (outer := current().journal) is not None:
+                outer.born[id(closure[i])] = closure[i]
+        result = FunctionType(code, function.__globals__, None, defaults, tuple(closure))
+        result.__kwdefaults__ = dict(named) or None
+        return result
+
+    shared = tuple(None if i in own else id(cell) for i, cell in enumerate(cells))
+    contents = [CellSlot(cells[i], None, "").get() for i in own]
+    held = [function.__defaults__, tuple((function.__kwdefaults__ or {}).items()), *contents]
+    return Parts(Structure(FunctionType, None, (code, shared)), held, rebuild)
 
 
 def _split_collection(value: Any) -> Parts:

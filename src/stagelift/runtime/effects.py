@@ -168,6 +168,14 @@ def note_seeded(generator: Any) -> Any:
     return generator
 
 
+def of_global_generator(function: Any) -> Any:
+    """The method behind one of `np.random`'s functions that is not itself a method."""
+    for name, method in (("seed", "seed"), ("sample", "random_sample"), ("ranf", "random_sample")):
+        if function is getattr(np.random, name):
+            return getattr(np.random.rand.__self__, method)  # type: ignore[attr-defined]
+    return None
+
+
 def draw(method: Any, /, *arguments: Any, **options: Any) -> Any:
     """A call of a method of a random number generator."""
     session, generator, name = current(), method.__self__, method.__name__
@@ -177,7 +185,7 @@ def draw(method: Any, /, *arguments: Any, **options: Any) -> Any:
         if not (session.sees_tensors and session.backend.calls_host and session.in_loop()):
             return method(*arguments, **options)
     try:
-        like = _trial(generator, name, arguments, options)
+        like = None if name in _STATE_CHANGES else _trial(generator, name, arguments, options)
     except LookupError:
         if not _is_deferred(generator, (arguments, options)):
             return method(*arguments, **options)

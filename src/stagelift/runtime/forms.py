@@ -4,6 +4,7 @@
 `layout.py` turns a value into a form's tensors and back.
 """
 
+import dis
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -106,6 +107,8 @@ def describe(value: Any, journal: Journal, depth: int = 0) -> Form:
         return Same(value)
     if id(value) in journal.held or depth > 50:
         return Same(value)
+    if type(value) is FunctionType:
+        return _describe_closure(value, journal, depth)
     form = expand(Same(value))
     if isinstance(form, Node):
         if containers.is_mutable(value) and id(value) not in journal.born:
@@ -117,6 +120,22 @@ def describe(value: Any, journal: Journal, depth: int = 0) -> Form:
     if isinstance(form, Options):
         return replace(form, forms=[describe(f.value, journal, depth + 1) for f in form.forms])
     return form
+
+
+def _describe_closure(function: FunctionType, journal: Journal, depth: int) -> Form:
+    """A function is carried as its variables if they hold tensors from the region."""
+    parts = containers.split_closure(function, journal)
+    inside = [
+        Same(child) if callable(child) and depth > 3 else describe(child, journal, depth + 1)
+        for child in parts.children
+    ]
+    if not any(True for child in inside for _ in tensors_in(child)):
+        return Same(function)
+    code = function.__code__
+    writes = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
+    if not writes.isdisjoint(code.co_freevars):
+        return Same(choices.Unusable(f"`{code.co_name}` keeps state from inside a staged region"))
+    return Node(function, parts, inside)
 
 
 def expand(form: Form) -> Form:
@@ -395,6 +414,8 @@ def show(form: Form) -> str:
         name = getattr(key, "kind", type(form.value)).__name__
         if name == "dict":
             return f"a dict with keys {list(key.names)}"  # type: ignore[attr-defined]
+        if name == "deque":
+            return f"a deque of {len(form.children)}"
         if fixed_length(form) < len(form.children):
             return f"a {name} of traced length"
         return f"a {name} of {len(form.children)}" if _is_collection(form) else f"a {name}"

@@ -123,7 +123,7 @@ def _checked_for_numpy(array: Any, key: Any) -> Any:
         elif is_staged(part) and backend.spec(part).dtype != "bool":
             outside = (part >= array.shape[axis]) | (part < -array.shape[axis])
             failures.raise_if(backend.apply("any", outside), IndexError("array index out of range"))
-    return backend.convert(array, backend.spec(array))
+    return numbers.from_numpy(array)
 
 
 def _key_tests(mapping: Any, key: Any) -> list[tuple[Any, Any]]:
@@ -284,3 +284,23 @@ def pop(items: list[Any]) -> Any:
     stacked, last = layout.stack(items), size - 1
     items[:] = [forms.Segment(stacked.element, stacked.buffers, last.tensor, stacked.capacity)]
     return reader([stacked])(last)
+
+
+def insert_at(items: list[Any], index: Any, value: Any) -> None:
+    """`items.insert(index, value)`, where the index is traced but the length is not."""
+    index, size = as_index(index), len(items)
+    index = branching.select(branching.truth(index < 0), index + size, index)
+    branching.touch(items).append(value)
+    for i in reversed(range(size)):
+        pair = items[i], items[i + 1]
+        items[i : i + 2] = branching.select(branching.truth(index <= i), pair[::-1], pair)
+
+
+def pop_at(items: list[Any], index: Any) -> Any:
+    index = _position(index, len(items), "pop")
+    item = reader(items)(index)
+    branching.touch(items)[:] = [
+        branching.select(branching.truth(index <= i), items[i + 1], items[i])
+        for i in range(len(items) - 1)
+    ]
+    return item

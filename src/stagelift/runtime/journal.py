@@ -1,11 +1,16 @@
 """Records what a staged region writes, so that it can be undone and merged."""
 
+import array
+import copy
+import inspect
 import operator
 import sys
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CellType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CellType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -88,6 +93,16 @@ class EntrySlot(Slot):
             self.holder[self.key] = value
 
 
+class ShadowingSlot(EntrySlot):
+    """An attribute that has its class's value until it is set."""
+
+    __slots__ = ("default",)
+    default: Any
+
+    def get(self) -> Any:
+        return self.holder.get(self.key, self.default)
+
+
 class MemberSlot(Slot):
     """An attribute named in `__slots__`; the key is its descriptor."""
 
@@ -145,11 +160,16 @@ class Content:
 
 def native_base(holder: Any) -> Any:
     """The built-in class of a container, whose methods no subclass has overridden."""
-    return next(c for c in type(holder).__mro__ if not c.__flags__ & _HEAP_TYPE or c in _NATIVE)
+    return next(filter(_is_native, type(holder).__mro__))
 
 
-_HEAP_TYPE = 1 << 9
-_NATIVE = (deque,)
+def _is_native(kind: type) -> bool:
+    new = vars(kind).get("__new__")
+    allocates = type(new) is BuiltinFunctionType and new.__self__ is kind
+    return allocates or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class ContentSlot(Slot):
@@ -169,8 +189,9 @@ class ContentSlot(Slot):
 
 
 def attributes(value: object) -> Any:
+    base = threading.local if issubclass(type(value), threading.local) else object
     try:
-        return object.__getattribute__(value, "__dict__")
+        return base.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
         return None
 
@@ -196,6 +217,8 @@ def children(value: Any) -> list[Any]:
         found += value
     elif type(value) in (enumerate, zip, map, filter):
         found += value.__reduce__()[1]
+    elif (viewed := _viewed(value)) is not None:
+        found.append(viewed)
     return found
 
 
@@ -215,6 +238,25 @@ def same_value(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) is Content and first.same(second))
 
 
+def _opaque_state(value: Any) -> Any:
+    """What a native object holds, for those that can change and that no graph can carry."""
+    kind = type(value)
+    if issubclass(kind, (np.ndarray, array.array, bytearray)):
+        return bytes(value) if issubclass(kind, bytearray) else value.tobytes()
+    if issubclass(kind, set):
+        return frozenset(value)
+    if kind is ContextVar:
+        return (value.get(UNBOUND),)
+    return value.digest() if kind.__module__ in ("_hashlib", "_blake2") else None
+
+
+def _viewed(value: Any) -> Any:
+    """The object whose memory `value` shows."""
+    if issubclass(type(value), (np.ndarray, np.flatiter)):
+        return value.base
+    return value.obj if type(value) is memoryview else None
+
+
 class Journal:
     def __init__(
         self, outer: "Journal | None", is_tensor: Callable[[Any], bool] = lambda _: False
@@ -225,8 +267,8 @@ class Journal:
         self.held: Counter[int] = Counter()  # the references that `before` has added, by id
         self.owned: set[int] = set()  # objects that only a watched slot referred to
         self.touched: dict[int, object] = {}
-        self._namespaces: list[tuple[Any, type[Slot], set[str], str]] = []
-        self._opaque: list[tuple[Any, Any]] = []
+        self._namespaces: list[tuple[Any, type[Slot], set[str], str, type]] = []
+        self._opaque: list[tuple[Any, Any, Any]] = []  # each object, its state and a copy
 
     def watch(self, slot: Slot) -> None:
         """Call before writing to `slot`."""
@@ -252,24 +294,28 @@ class Journal:
 
     def touch(self, value: Any) -> None:
         """Call before anything may change `value` itself."""
-        if type(value) in IMMUTABLE or id(value) in self.touched or id(value) in self.born:
+        if type(value) in IMMUTABLE or id(value) in self.touched:
+            return
+        self.touch(_viewed(value))
+        if id(value) in self.born:
             return
         self.touched[id(value)] = value
         name = type(value).__name__
         if isinstance(value, list | dict | deque):
             self.watch(ContentSlot(value, None, f"the content of a {name}"))
-        elif isinstance(value, np.ndarray | set | bytearray):
-            self._opaque.append((value, value.copy()))
+        elif (state := _opaque_state(value)) is not None:
+            restorable = isinstance(value, np.ndarray | set | bytearray | array.array)
+            self._opaque.append((value, state, copy.copy(value) if restorable else None))
         if isinstance(value, type):
-            self._watch_names(value, ClassSlot, f"class {value.__name__}")
+            self._watch_names(value, ClassSlot, f"class {value.__name__}", object)
         elif type(namespace := attributes(value)) is dict:
-            self._watch_names(namespace, EntrySlot, f"a {name}")
+            self._watch_names(namespace, EntrySlot, f"a {name}", type(value))
         for slot in members(value):
             self.watch(slot)
 
-    def _watch_names(self, holder: Any, kind: type[Slot], owner: str) -> None:
+    def _watch_names(self, holder: Any, kind: type[Slot], owner: str, cls: type) -> None:
         names = set(vars(holder) if kind is ClassSlot else holder)
-        self._namespaces.append((holder, kind, names, owner))
+        self._namespaces.append((holder, kind, names, owner, cls))
         for name in vars(holder) if kind is ClassSlot else holder:
             self.watch(kind(holder, name, f"attribute `{name}` of {owner}"))
 
@@ -285,10 +331,14 @@ class Journal:
 
     def changes(self) -> Iterator[tuple[Slot, Any, Any]]:
         """The (slot, old value, new value) of each write so far."""
-        for holder, kind, names, owner in self._namespaces:
+        for holder, kind, names, owner, cls in self._namespaces:
             for name in vars(holder) if kind is ClassSlot else holder:
                 if name not in names:
                     slot = kind(holder, name, f"attribute `{name}` of {owner}")
+                    default = inspect.getattr_static(cls, name, UNBOUND)
+                    if default is not UNBOUND and not hasattr(type(default), "__get__"):
+                        slot = ShadowingSlot(holder, name, slot.label)
+                        slot.default = default
                     self.before.setdefault(slot, UNBOUND)
         for slot, old in self.before.items():
             if not same_value(old, new := slot.get()):
@@ -296,19 +346,16 @@ class Journal:
 
     def changed_opaque(self) -> Any:
         """A set, array or bytearray that was written, which no graph can carry."""
-        for value, old in self._opaque:
-            if value.tobytes() != old.tobytes() if isinstance(old, np.ndarray) else value != old:
-                return value
-        return None
+        return next((value for value, old, _ in self._opaque if _opaque_state(value) != old), None)
 
     def undo(self) -> None:
         for slot, old, _ in list(self.changes()):
             slot.set(old)
-        for value, old in self._opaque:
+        for value, _, old in self._opaque:
             if isinstance(value, set):
                 value.intersection_update(old)
                 value.update(old)
-            elif isinstance(value, bytearray):
+            elif isinstance(value, bytearray | array.array):
                 value[:] = old
-            elif value.flags.writeable:
+            elif old is not None and value.flags.writeable:
                 value[...] = old

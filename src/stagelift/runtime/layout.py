@@ -10,9 +10,10 @@ import numpy as np
 from stagelift.errors import Location
 from stagelift.runtime import choices, containers, forms, growing, numbers, plain
 from stagelift.runtime.backend import Spec, Tensor
-from stagelift.runtime.journal import ABSENT, Content, Journal, children, same_value
-from stagelift.runtime.session import current, refuse
+from stagelift.runtime.journal import ABSENT, IMMUTABLE, Content, Journal, children, same_value
+from stagelift.runtime.session import Staged, current, refuse
 
+_REMEMBERED = 32  # of the objects that a value may be, so that long chains stay linear
 Resolve = Callable[[Tensor], Tensor]
 
 
@@ -302,6 +303,17 @@ class Copy:
     value: Any
     content: list[Any]
     origin: Origin
+
+
+def note_merged(value: Any, sources: list["forms.Form"]) -> None:
+    """Remember the objects that a merged array or container stands for."""
+    session = current()
+    if type(value) in IMMUTABLE or isinstance(value, Staged | Content):
+        return
+    objects = [form.value for form in sources if type(form.value) not in IMMUTABLE]
+    objects = [one for old in objects for one in session.merged.get(id(old), [old])]
+    if all(old is not value for old in objects):
+        session.merged[id(value)] = [value, *objects[:_REMEMBERED]]
 
 
 def check_copies() -> None:

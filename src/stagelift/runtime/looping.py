@@ -214,6 +214,8 @@ class Loop:
             )
             for key, (form, _, _) in state.items()
         }
+        for key, (_, *sources) in state.items():
+            layout.note_merged(values[key], sources)
         regions.commit(values)
         if result.value is ABSENT and go is True:
             raise NoValue

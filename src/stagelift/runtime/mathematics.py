@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -122,6 +123,9 @@ MATH: dict[Any, Callable[..., Any]] = {
 _NOT_FUNCTIONS = frozenset({"put", "place", "copyto", "fill_diagonal", "put_along_axis", "save"})
 
 
+_SYNONYMS = {"asanyarray": "asarray", "special.psi": "special.digamma"}
+
+
 def numpy_call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """A NumPy function on traced values. Raises NotImplementedError if it has no counterpart."""
     backend, name = current().backend, getattr(function, "__name__", "")
@@ -134,8 +138,10 @@ def numpy_call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any
         name = f"linalg.{name}"
     elif getattr(np.fft, name, None) is function:
         name = f"fft.{name}"
+    elif getattr(sys.modules.get("scipy.special"), name, None) is function:
+        name = f"special.{name}"
     elif getattr(np, name, None) is not function or name in _NOT_FUNCTIONS or "out" in options:
         raise NotImplementedError
     if isinstance(dtype := options.get("dtype"), type | np.dtype | str):
         options = options | {"dtype": backend.spec(np.zeros((), dtype)).dtype}
-    return backend.numpy(name, *arguments, **options)
+    return backend.numpy(_SYNONYMS.get(name, name), *arguments, **options)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,7 +24,7 @@ Bounds = tuple[float, float]
 class Number(Staged):
     """A 0-d tensor that eager Python holds as a bool, int or float."""
 
-    __slots__ = ("bounds", "kind", "line", "mixed", "table", "tensor")
+    __slots__ = ("bounds", "facts", "kind", "line", "mixed", "table", "tensor")
     __array_priority__ = 1000  # NumPy's operators give way to ours
 
     def __init__(
@@ -32,6 +33,8 @@ class Number(Staged):
         self.tensor, self.kind = tensor, kind
         self.bounds = (0, 1) if kind is bool else bounds
         self.mixed = mixed  # a narrower kind on some paths
+        # A comparison with a constant, and the bounds where it is true and where it is false.
+        self.facts: deque[tuple[Tensor, Bounds, Bounds]] = deque(maxlen=8)
         self.line = tensor, 1, 0  # an int equals `line[0] * line[1] + line[2]`
         self.table: tables.Table | None = None
 
@@ -71,7 +74,7 @@ class Number(Staged):
         return widen(self, int)
 
     def __neg__(self) -> Any:
-        low, high = self.bounds
+        low, high = bounds_of(self)
         staged = functools.partial(_unary, "negative", +self, (-high, -low))
         return tables.exactly(operator.neg, [self], staged, True)
 
@@ -115,6 +118,26 @@ class Number(Staged):
     @property
     def imag(self) -> float:
         return 0.0 if self.kind is float else 0
+
+    def conjugate(self) -> "Number":
+        return +self
+
+    @property
+    def numerator(self) -> "Number":
+        return +self if self.kind is not float else (0.0).numerator  # type: ignore[attr-defined]
+
+    @property
+    def denominator(self) -> int:
+        return 1 if self.kind is not float else (0.0).denominator  # type: ignore[attr-defined]
+
+    def as_integer_ratio(self) -> tuple["Number", int]:
+        return (+self, 1) if self.kind is not float else self._needs_value()
+
+    hex = to_bytes = _needs_value
+
+    def bit_count(self) -> Any:
+        size = abs(self)
+        return sum((size >> place) & 1 for place in range(int(int_limit()).bit_length()))
 
     def is_integer(self) -> Any:
         return self.kind is not float or binary("eq", binary("mod", self, 1.0), 0.0)
@@ -176,9 +199,18 @@ def wider(*kinds: Any) -> type:
 
 
 def bounds_of(value: Any) -> Bounds:
-    if type(value) is Number:
-        return value.bounds
-    return (value, value) if value == value else _ANY
+    """For a float, these say nothing of NaN."""
+    if type(value) is not Number:
+        return (value, value) if value == value else _ANY
+    (low, high), may_be_nan = value.bounds, value.kind is float
+    for test, if_true, if_false in value.facts:
+        if (holds := current().known(test)) is not None:
+            least, most = if_true if holds else if_false
+            low, high = max(low, least), min(high, most)
+            may_be_nan &= not holds
+    if may_be_nan and math.isfinite(low):  # Finite bounds would waive the checks that catch NaN.
+        high = value.bounds[1]
+    return (low, high) if low <= high else value.bounds
 
 
 def int_limit() -> float:
@@ -203,12 +235,26 @@ def tensor_of(value: Any, kind: type) -> Tensor:
     if type(value) is Number:
         return value.tensor if value.kind is kind else session.backend.convert(value.tensor, spec)
     if not fits(value, kind):
-        raise refuse(
-            f"the constant {value!r} does not fit {spec.dtype}, which holds Python numbers "
-            "that depend on traced values",
-            "use a smaller constant, an array of a wider dtype, or turn on 64-bit types.",
-        )
+        raise _does_not_fit(value, kind)
     return session.backend.convert(kind(value), spec)
+
+
+def _does_not_fit(constant: Any, kind: type) -> Exception:
+    return refuse(
+        f"the constant {constant!r} does not fit {current().scalar_spec(kind).dtype}, which holds "
+        "Python numbers that depend on traced values",
+        "use a less extreme constant, an array of a wider dtype, or turn on 64-bit types.",
+    )
+
+
+def from_numpy(array: Any) -> Tensor:
+    """A NumPy array as a tensor, which may have narrower integers."""
+    spec = current().backend.spec(array)
+    if array.dtype.kind in "iu" and array.size and spec.dtype != array.dtype.name:
+        for extreme in (int(array.min()), int(array.max())):
+            if not np.iinfo(spec.dtype).min <= extreme <= np.iinfo(spec.dtype).max:
+                raise _does_not_fit(extreme, int)
+    return current().backend.convert(array, spec)
 
 
 def widen(number: Number, kind: type) -> Number:
@@ -358,7 +404,9 @@ def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> An
     number, other = (left, right) if type(left) is Number else (right, left)
     other = read(other)
     if isinstance(other, np.ndarray | np.generic):
-        other = backend.convert(other, backend.spec(other))
+        if other.dtype.kind in "iu" and other.dtype.itemsize == 8 and number.kind is not float:
+            _check_wide(python, left, right)
+        other = from_numpy(other)
     elif isinstance(other, complex):
         return python(*(v.operand() if v is number else v for v in (left, right)))
     elif is_symbol(other):
@@ -369,6 +417,14 @@ def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         return NotImplemented
     operand = number.operand(other)
     return python(operand, other) if number is left else python(other, operand)
+
+
+def _check_wide(python: Callable[[Any, Any], Any], left: Any, right: Any) -> None:
+    """NumPy computes in 64 bits, so a result must fit for the extremes of its array."""
+    array = right if type(left) is Number else left
+    for extreme in {int(array.min()), int(array.max())} if array.size else ():
+        if python in (operator.add, operator.sub, operator.mul, operator.pow, operator.lshift):
+            python(left, extreme) if array is right else python(extreme, right)
 
 
 def _compare(name: str, left: Any, right: Any, kind: type) -> Any:
@@ -387,13 +443,37 @@ def _compare(name: str, left: Any, right: Any, kind: type) -> Any:
             return name == "le"
     else:
         _forbid_rolled_rounding()
+        never = {"lt": low >= other_high, "le": low > other_high}
+        never |= {"gt": high <= other_low, "ge": high < other_low}
+        if never.get(name):  # NaN agrees, as it makes each of these false.
+            return False
     kind = wider(kind, int)
-    sides = [
-        side if type(side) is Number or fits(side, kind) else math.inf if side > 0 else -math.inf
-        for side in (left, right)
-    ]
-    tensors = [tensor_of(side, kind) for side in sides]
-    return Number(current().backend.apply(_COMPARISONS[name], *tensors), bool)
+    tensors = [tensor_of(_comparable(side, kind), kind) for side in (left, right)]
+    test = current().backend.apply(_COMPARISONS[name], *tensors)
+    if name not in ("eq", "ne") and type(left) is not type(right):
+        number, constant = (left, right) if type(left) is Number else (right, left)
+        below, above = (-math.inf, constant), (constant, math.inf)
+        is_below = (name in ("lt", "le")) == (number is left)
+        if constant == constant:
+            number.facts.append((test, below, above) if is_below else (test, above, below))
+    return Number(test, bool)
+
+
+def _comparable(side: Any, kind: type) -> Any:
+    """For a constant that is too large or too small, one that compares like it."""
+    if type(side) is Number:
+        return side
+    if not fits(side, kind):
+        return math.inf if side > 0 else -math.inf
+    return math.copysign(_smallest(), side) if _vanishes(side) else side
+
+
+def _smallest() -> float:
+    return float(np.finfo(current().backend.default_dtypes[float]).tiny)
+
+
+def _vanishes(value: Any) -> bool:
+    return type(value) is float and 0 < abs(value) < _smallest()
 
 
 def test_of(value: Any) -> Any:
@@ -403,6 +483,8 @@ def test_of(value: Any) -> Any:
 
 def _check_operands(name: str, left: Any, right: Any, kind: type) -> None:
     low, high = bounds_of(right)
+    if name in ("mul", "truediv") and (_vanishes(left) or _vanishes(right)):
+        raise _does_not_fit(left if _vanishes(left) else right, float)
     if name in ("truediv", "floordiv", "mod") and low <= 0 <= high:
         failures.raise_if(test_of(right == 0), ZeroDivisionError("division by zero"))
     elif name in ("lshift", "rshift") and low < 0:

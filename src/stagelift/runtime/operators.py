@@ -1,7 +1,10 @@
 """The operators that a class cannot overload to take traced values."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Set, ValuesView
 from typing import Any
+
+import numpy as np
 
 from stagelift.runtime import branching, choices, forms, host, looping, numbers, sequences, text
 from stagelift.runtime.journal import IMMUTABLE
@@ -57,6 +60,11 @@ def is_(left: Any, right: Any) -> Any:
             return kind is ours.kind and ours == other
         if id(ours) in local.session.blurred and type(other) is bool:
             check_kind(ours)
+        if any(other is source for source in local.session.merged.get(id(ours), ())):
+            raise refuse(
+                "`is` compares two values that are one object on some paths only",
+                "set a flag where one of them is assigned, and test the flag.",
+            )
     return False
 
 
@@ -103,6 +111,8 @@ def in_(item: Any, container: Any) -> Any:
     session = local.session
     if session is None or not (session.sees_tensors or is_staged(item)):
         return item in container
+    if isinstance(container, str):
+        text.check_known(item, container)
     if type(item) in IMMUTABLE and type(container) in (dict, set, frozenset, str, range):
         return item in container
     if type(container) is choices.Choice:
@@ -121,14 +131,12 @@ def in_(item: Any, container: Any) -> Any:
         rows = range(cursor.bound)
         tests = ((i < cursor.length) & as_bool(equal(cursor.item(i), item)) for i in rows)
         return numbers.from_test(_first(map(branching.truth, tests)))
-    if isinstance(container, list | tuple | dict | set | frozenset):
+    if isinstance(container, np.ndarray) and is_staged(item):
+        return as_bool(session.backend.apply("any", item == container))
+    if isinstance(container, list | tuple | dict | deque | Set | ValuesView):
         if host.holds_staged(item if isinstance(container, dict) else (item, container)):
             return numbers.from_test(_first(_matches(other, item) for other in container))
     return item in container
-
-
-def not_in(item: Any, container: Any) -> Any:
-    return not_(in_(item, container))
 
 
 class Shown:

@@ -88,7 +88,8 @@ class Outcome:
         layout.check_copies()
         if (changed := journal.changed_opaque()) is not None:
             raise refuse(
-                f"a {type(changed).__name__} from outside a staged region is changed inside it",
+                f"an object from outside a staged region, of type {type(changed).__name__}, is "
+                "changed inside it",
                 "use the framework's own arrays, or change it through `stagelift.host_call`.",
             )
         self.needs = {slot: variables.need(slot) for slot in variables.slots}

@@ -206,7 +206,7 @@ def describe(iterator: Any) -> Cursor | None:
     if kind is enumerate:
         return _zipped([counting(arguments[1]), describe(arguments[0])])
     if kind is zip:
-        return None if any(state) else _zipped([describe(part) for part in arguments])
+        return _zipped([describe(part) for part in arguments], strict=any(state))
     whole, position = arguments[0], (state[0] if state else None) or 0
     if kind in _RANGE_ITERATORS:
         return _over_range(whole[position:])
@@ -229,12 +229,17 @@ def _over_range(values: range) -> Cursor:
     return Cursor(size, lambda index: _stepped(start, step, index, bounds), is_counting=True)
 
 
-def _zipped(described: list[Cursor | None]) -> Cursor | None:
+def _zipped(described: list[Cursor | None], strict: bool = False) -> Cursor | None:
     parts = [part for part in described if part is not None]
     if not parts or len(parts) < len(described):
         return None
     sizes = [part.length for part in parts if part.length is not None]
     size: Any = sizes[0] if sizes else None
+    if strict:
+        if len(sizes) < len(parts) or len({s for s in sizes if not is_staged(s)}) > 1:
+            return None
+        unequal = branching.any_of(branching.truth(other != size) for other in sizes[1:])
+        failures.fail_if(unequal, ValueError("the arguments of a strict zip() differ in length"))
     for other in sizes[1:]:
         if is_staged(size) or is_staged(other):
             limit = min(numbers.bounds_of(size)[1], numbers.bounds_of(other)[1])

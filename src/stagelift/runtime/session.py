@@ -60,6 +60,7 @@ class Session:
         self.loop_guesses: dict[Hashable, Any] = {}
         self.copies: list[Any] = []
         self.blurred: dict[int, Tensor] = {}  # tensors that are Python numbers on some path
+        self.merged: dict[int, list[Any]] = {}  # a merged value, and the objects that it may be
         self.wrapped: dict[int, object] = {}  # lists that the framework's wrappers read natively
         self.generators: dict[int, Any] = {}
         self.on_host: dict[int, tuple[object, Location | None]] = {}

@@ -23,9 +23,8 @@ class Text(str):
             "print, log or raise it as it is, or build it inside `stagelift.host_call`.",
         )
 
-    __eq__ = __ne__ = __lt__ = __gt__ = __hash__ = __len__ = _inspected
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __len__ = _inspected
     __iter__ = __getitem__ = __contains__ = __float__ = __int__ = _inspected
-    split = find = index = count = startswith = endswith = encode = partition = _inspected
 
     def __bool__(self) -> bool:
         return True
@@ -48,8 +47,19 @@ def _deferred_method(name: str) -> Callable[..., str]:
     return lambda self, *arguments: defer(method, self, *arguments)
 
 
-for _name in ("ljust", "rjust", "center", "zfill", "upper", "lower", "strip", "replace"):
-    setattr(Text, _name, _deferred_method(_name))
+_GIVE_TEXT = """ljust rjust center zfill upper lower title capitalize casefold swapcase expandtabs
+strip lstrip rstrip removeprefix removesuffix replace format __mod__ __mul__ __rmul__"""
+for _name in dir(str):
+    if _name in _GIVE_TEXT.split():
+        setattr(Text, _name, _deferred_method(_name))
+    elif not _name.startswith("_") and _name != "join":
+        setattr(Text, _name, Text._inspected)
+
+
+def check_known(*values: Any) -> None:
+    """Call before native code looks at strings."""
+    for value in filter(is_deferred, values):
+        Text._inspected(value)
 
 
 def defer(function: Callable[..., str], *arguments: Any) -> Text:

@@ -31,15 +31,18 @@ from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
-from stagelift.staging import api, hooks, overrides, policy, protocols
+from stagelift.staging import api, hooks, overrides, policy, prelude, protocols
 from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
-_MAY_TAKE_TRACED = frozenset({"format", "join", "get", "sort", "extend", "index", "count"})
+_MAY_TAKE_TRACED = frozenset(
+    {"insert", "pop", "format", "join", "get", "sort", "extend", "index", "count"}
+)
 _QUIET_MODULES = frozenset({"builtins", "math", "_operator", "itertools", "_heapq", "_bisect"})
 _CACHED = type(cache(abs))
+_ONLY_KEEP = frozenset({"append", "__init__"})  # these neither call nor advance their arguments
 _NEARBY = 300  # how many objects around a library call's arguments are searched
 
 
@@ -83,6 +86,8 @@ def converted(function: Any) -> FunctionType:
     if session.sees_tensors and not session.interpret_all:
         session.interpret_all = hooks.uses_overloading(function)
     inside = session.journal is not None or bool(session.catchers) or session.interpret_all
+    # These compare the tuples and lists that they build, which native code cannot do.
+    inside |= session.sees_tensors and function.__module__ in ("heapq", "bisect")
     return with_code(function, code_for(function, inside), function.__closure__)
 
 
@@ -158,6 +163,8 @@ def _resolve(function: Any, unused: bool) -> Any:
         return effects.warn if current().sees_tensors else function
     if not callable(function):
         return function
+    if method := effects.of_global_generator(function):
+        return partial(effects.draw, method)
     special = kind is BuiltinFunctionType and _by_receiver(function)
     return special or _as_is(function, policy.owner_of_native(function), unused)
 
@@ -172,13 +179,19 @@ def _by_receiver(method: Any) -> Any:
     session, receiver, name = current(), method.__self__, getattr(method, "__name__", "")
     kind = type(receiver)
     if issubclass(kind, effects.GENERATORS):
-        return partial(effects.draw, method)
+        if type(method) is not MethodType or not _has_own_source(kind):
+            return partial(effects.draw, method)
     if session.sees_tensors and issubclass(kind, logging.Logger) and name in effects.LEVELS:
         return partial(effects.log, receiver, name)
     for name in ("item", "tolist") if session.backend.is_traced(receiver) else ():
         if method == getattr(receiver, name, None):  # Its `__name__` may be a wrapper's.
             return partial(_python_values, receiver, name)
     return None
+
+
+def _has_own_source(generator: type) -> bool:
+    """Whether a subclass of `random.Random` makes its bits in the user's code, as from a key."""
+    return any(_is_users_function(getattr(generator, n, None)) for n in ("random", "getrandbits"))
 
 
 def _python_values(tensor: Any, method: str, *index: Any) -> Any:
@@ -231,8 +244,13 @@ def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) ->
     reached = host.holds_staged((*given, function), _NEARBY)
     if not reached and current().journal is not None:
         reached = not policy.is_standard(function) or any(map(_is_users_function, given))
+        # Its containers keep their items deeper down than a call as it is would be watched.
+        reached |= function.__module__ == "collections" and "." in function.__qualname__
     if function is copy.deepcopy and len(given) == 1:
         return _deep_copy(*given)
+    if reached and function.__module__ == "statistics" and function.__name__ in prelude.EXACT:
+        if host.holds_staged(given, _NEARBY):
+            return converted(getattr(prelude, function.__name__))(*arguments, **options)
     if reached and function.__module__ != "copy":
         return _converted_if_possible(function)(*arguments, **options)
     return _call_as_is(rewrapped(function), Owner.EXCLUDED, False, *arguments, **options)
@@ -250,7 +268,7 @@ def _deep_copy(value: Any) -> Any:
 
 def _constructor(cls: type) -> Any:
     session = current()
-    if issubclass(cls, effects.GENERATORS):
+    if issubclass(cls, effects.GENERATORS) and not _has_own_source(cls):
         return lambda *a, **k: effects.note_seeded(cls(*a, **k))
     steps = [protocols.class_attribute(cls, name) for name in ("__new__", "__init__")]
     steps[0] = getattr(steps[0], "__func__", steps[0])
@@ -269,6 +287,8 @@ def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
         instance = protocols.made(object.__new__(cls))
     else:
         instance = protocols.made(callee(cls.__new__)(cls, *arguments, **options))
+    if issubclass(cls, effects.GENERATORS):
+        effects.note_seeded(instance)
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
         result = _initializer(instance)(*arguments, **options)
         if result is not None:
@@ -437,6 +457,23 @@ def touch_state(value: Any) -> None:
             branching.touch(part)
 
 
+def _watch_variables(function: Any) -> list[Any]:
+    """Watch the variables that an unconverted function can assign, and give what it can reach."""
+    if type(function) is not FunctionType:
+        parts = list(host.inside(function))
+        inner = [v for part in parts if _is_users_function(part) for v in _watch_variables(part)]
+        return parts + inner
+    journal, code = current().journal, function.__code__
+    assert journal is not None
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        journal.watch(CellSlot(cell, None, f"`{name}`"))
+    for instruction in dis.get_instructions(function):
+        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            name = instruction.argval
+            journal.watch(EntrySlot(function.__globals__, name, f"`{name}`"))
+    return [*host.inside(function), *map(function.__globals__.get, code.co_names)]
+
+
 def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> None:
     """Code that is not converted announces no writes, so all that it is given is watched."""
     session = current()
@@ -444,18 +481,18 @@ def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> 
     python = getattr(function, "__func__", function)
     if type(python) is FunctionType and session.backend.excludes(python):
         python = inspect.unwrap(python)
-    if type(python) is FunctionType and owner is Owner.EXCLUDED and not policy.is_standard(python):
-        for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
-            session.journal.watch(CellSlot(cell, None, f"`{name}`"))
-        for instruction in dis.get_instructions(python):
-            if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                name = instruction.argval
-                session.journal.watch(EntrySlot(python.__globals__, name, f"`{name}`"))
-        names = python.__code__.co_names
-        given += (*host.inside(python), *(python.__globals__.get(name) for name in names))
-        given += tuple(
-            child for value in given if not callable(value) for child in host.inside(value)
-        )
+    if owner in (Owner.EXCLUDED, Owner.NUMPY):
+        is_python = type(python) is FunctionType and owner is Owner.EXCLUDED
+        called = [value for value in given if _is_users_function(value)]
+        if getattr(function, "__name__", "") in _ONLY_KEEP:
+            called = []
+        if is_python and not policy.is_standard(python):
+            called.append(python)
+        given += tuple(value for one in called for value in _watch_variables(one))
+        if is_python or called:
+            given += tuple(
+                child for value in given if not callable(value) for child in host.inside(value)
+            )
     for value in given:
         if type(value) in IMMUTABLE or isinstance(value, Staged | type | type(np) | FunctionType):
             continue
@@ -466,6 +503,6 @@ def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> 
             and owner is Owner.EXCLUDED
             and type(python) is not FunctionType
         ):
-            if getattr(function, "__name__", "") not in ("append", "__init__"):
+            if getattr(function, "__name__", "") not in _ONLY_KEEP:
                 sequences.iterable(value)
         touch_state(value)

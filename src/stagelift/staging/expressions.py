@@ -213,7 +213,9 @@ class Rewriter:
     def _Yield(self, node: Any) -> Any:
         return self.resumed(node, self.inside(node))
 
-    _YieldFrom = _Yield
+    def _YieldFrom(self, node: ast.YieldFrom) -> Any:
+        source = hook("delegated", node, self.visit(node.value))
+        return self.resumed(node, changed(node, value=source))
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
         if not (self._thunks or self.in_leaf):
@@ -267,8 +269,9 @@ class Rewriter:
         parts: list[Any] = list(node.values)
         for i, part in enumerate(parts):
             if type(part) is ast.FormattedValue:
-                parts[i] = changed(part, value=hook("shown", part.value, self.visit(part.value)))
-                self.mention(part.format_spec)
+                value = hook("shown", part.value, self.visit(part.value))
+                spec = part.format_spec and self.inside(part.format_spec)
+                parts[i] = changed(part, value=value, format_spec=spec)
         return hook("as_text", node, changed(node, values=parts))
 
     def _Interpolation(self, node: Any) -> Any:

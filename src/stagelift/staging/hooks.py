@@ -6,7 +6,7 @@ import dis
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from stagelift.runtime import (
@@ -160,6 +160,12 @@ def watch(value: Any, holder: Any) -> Any:
     return value
 
 
+def delegated(source: Any) -> Any:
+    """What `yield from` draws from. An iterator stays itself, for `send` and `throw`."""
+    found = protocols.iterable(source)
+    return source if hasattr(source, "send") else found
+
+
 def without_ours(function: Any, found: Any, frame: Any) -> Any:
     """The result of `locals()`, `vars()` or `dir()`, as the original function would see it."""
     if function not in (locals, vars, dir):
@@ -216,20 +222,24 @@ def in_loop() -> bool:
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor neg lt le gt ge eq"
 _UNSEEN_BY_NATIVE_CODE = frozenset(
     f"__{prefix}{name}__"
-    for name in (*_OPERATORS.split(), "setattr", "getitem", "setitem")
+    for name in (*_OPERATORS.split(), "setattr", "getitem", "setitem", "getattr")
     for prefix in ("", "r", "i")
 )
 
 
 def overloads(kind: type) -> bool:
     """Whether a class has operators or properties that may branch on a traced value."""
+    if getattr(vars(kind).get("__dataclass_params__"), "order", False):
+        return True
     for base in kind.__mro__[:-1]:
         for name, member in list(vars(base).items()):
             functions = (member.fget, member.fset) if type(member) is property else (member,)
             if type(member) is property or name in _UNSEEN_BY_NATIVE_CODE:
                 for function in functions:
                     if type(function) is FunctionType and _may_branch(function.__code__):
-                        if policy.owner_of_function(function) is policy.Owner.USER:
+                        owner = policy.owner_of_function(function)
+                        is_number = owner is policy.Owner.LIBRARY and name == "__truediv__"
+                        if is_number or owner is policy.Owner.USER:
                             return True
     return False
 
@@ -245,6 +255,8 @@ def uses_overloading(function: FunctionType) -> bool:
     """Native code does not convert operators and properties, so such a function is interpreted."""
     code = function.__code__
     known = [*map(function.__globals__.get, code.co_names), *host.inside(function)]
+    modules = [vars(value) for value in known if type(value) is ModuleType]
+    known += [module.get(name) for module in modules for name in code.co_names]
     classes = (value if isinstance(value, type) else type(value) for value in known)
     defines = any(
         getattr(constant, "co_names", None) and "__qualname__" in constant.co_names

@@ -124,12 +124,11 @@ class InlinedForm(NativeForm):
         if not self._may_inline or node.keywords or type(call) is not ast.Call:
             return call
         if type(function) is ast.Attribute and type(function.value) is ast.Name:
-            if function.attr not in _METHODS or (
-                function.attr == "get" and not _is_simple((*node.args, None)[0])
-            ):
+            keyed = function.attr == "get" or (function.attr == "pop" and node.args)
+            if function.attr not in _METHODS or (keyed and not _is_simple((*node.args, None)[0])):
                 return call
             checks = [(function.value, "CONTAINERS")]
-            checks += [(key, "KEYS") for key in names[:1] if function.attr == "get"]
+            checks += [(key, "KEYS") for key in names[:1] if keyed]
         elif type(function) is not ast.Name or not names or function.id in self.plan.shadowed:
             return call
         elif function.id in _ON_CONTAINERS and names[0] is node.args[0]:

@@ -2,7 +2,7 @@
 
 import ast
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stagelift.analysis.cfg import Step
@@ -34,6 +34,18 @@ GROW_FROM = 256  # trips from which such a loop is staged even if that makes a l
 STACK_FROM = 9  # trips from which it pays to index a list or an array, rather than unroll
 MAX_UNROLLED = 2000  # trips after a traced exit, from an iterator of unknown length
 _END = object()
+
+
+def _breaks(nodes: Iterable[ast.AST]) -> bool:
+    """Whether these hold a `break` out of the loop around them."""
+    return any(
+        type(node) is ast.Break
+        or _breaks(
+            node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
+        )
+        for node in nodes
+        if not isinstance(node, ast.expr)
+    )
 
 
 class _Carried(Live):
@@ -89,6 +101,8 @@ class _Statement:
         finally:
             frame.loops.pop()
         frame.node = node
+        if self._only_returns():
+            frame.set(frame.returned, True)
 
         def leave() -> None:
             frame.set(frame.stop, frame.returned.get())
@@ -103,6 +117,14 @@ class _Statement:
         variables = Live(frame, node.orelse, lambda: frame.following(node))
         branching.branch(frame.flag(frame.broke), branching.Inert(leave), exhausted, variables)
         return None
+
+    def _only_returns(self) -> bool:
+        """Whether every path has left the loop by `return`, so that none goes on after it."""
+        frame, test = self.frame, getattr(self.node, "test", None)
+        left = frame.stop.get() is True or (type(test) is ast.Constant and bool(test.value))
+        if not left or frame.result.get() is ABSENT or self.session.raised.get() is not None:
+            return False
+        return not _breaks(self.node.body)
 
     def body(self) -> Any:
         """Run the body, and give the test that it has not left the loop."""
@@ -142,9 +164,9 @@ class _Statement:
         self.frame.set(self.counter, position + 1)
         return position
 
-    def attempt(self, action: Callable[[], None]) -> bool:
+    def attempt(self, action: Callable[[], None], purpose: str = "exit") -> bool:
         """Stage a loop that could also run in Python. Nothing is left of an attempt that fails."""
-        session, site = self.session, self.site()
+        session, site = self.session, (self.site(), purpose)
         if site in session.unrolled or session.refusal is not None:
             return False
         state = session.has_effects, session.interpret_all, dict(session.on_host), session.copies[:]
@@ -340,7 +362,7 @@ class For(_Statement):
                 session.rolling -= 1
                 self.is_rolled = False
 
-        if not self.attempt(rolled):
+        if not self.attempt(rolled, "speed"):
             return False
         if cursor.has_rows:
             self._spoil(iterator)

@@ -406,11 +406,15 @@ def _power(base: Any, exp: Any, mod: Any = None) -> Any:
     return calls.converted(prelude.modular_power)(*map(indexing.as_index, (base, exp, mod)))
 
 
-@overrides(math.gcd)
-def _gcd(*values: Any) -> Any:
+@overrides(math.gcd, math.lcm, math.comb, math.perm, math.factorial, math.isqrt)
+def _on_integers(original: Any, *values: Any) -> Any:
     if not any(map(is_staged, values)):
-        return math.gcd(*values)
-    return functools.reduce(calls.converted(prelude.gcd), map(indexing.as_index, values), 0)
+        return original(*values)
+    name = "perm" if original is math.factorial else original.__name__
+    function, given = calls.converted(getattr(prelude, name)), map(indexing.as_index, values)
+    if original in (math.gcd, math.lcm):
+        return functools.reduce(function, given, original())
+    return function(*given)
 
 
 @overrides(math.isclose)
@@ -510,6 +514,7 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
             return operators.as_text(method(protocols.iterable(*arguments)))
         if name == "format" and host.holds_staged((arguments, options)):
             return text.defer(_formatted, receiver, arguments, options)
+        text.check_known(receiver, *arguments)
     elif isinstance(receiver, dict):
         if name == "get" and host.holds_staged(arguments[0], 20):
             return indexing.lookup(receiver, arguments[0], lambda: (*arguments, None)[1])
@@ -525,6 +530,9 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
             f"`{name}` is called on a list whose length depends on a traced value",
             "use `append`, `extend`, `pop`, `len`, indexing or a loop, or a fixed-size array.",
         )
+    elif name in ("insert", "pop") and type(receiver) is list and arguments:
+        if is_staged(arguments[0]):
+            return getattr(indexing, f"{name}_at")(receiver, *arguments)
     elif name == "sort" and type(receiver) is list:
         branching.touch(receiver)[:] = _sorted(receiver, **options)
         return None

@@ -109,6 +109,8 @@ def owner_of_native(function: Any) -> Owner:
     package = package_of(module).lstrip("_")
     if package in current().backend.packages:
         return Owner.FRAMEWORK
+    if getattr(function, "__name__", "") == "__new__":
+        return Owner.EXCLUDED
     if getattr(function, "__name__", "") in _WORLD_FUNCTIONS:
         return Owner.WORLD
     if package == "numpy" or type(function).__name__ == "ufunc":

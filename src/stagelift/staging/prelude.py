@@ -1,5 +1,7 @@
 """The part of stagelift that is itself converted: native functions that loop or branch."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -51,3 +53,70 @@ def index(items: Iterable[Any], wanted: Any) -> int:
 
 def count(items: Iterable[Any], wanted: Any) -> int:
     return sum(bool(item is wanted or item == wanted) for item in items)
+
+
+def lcm(a: int, b: int) -> int:
+    return abs(a // math.gcd(a, b) * b) if a and b else 0
+
+
+def perm(n: int, k: int | None = None) -> int:
+    count = n if k is None else k
+    if n < 0 or count < 0:
+        raise ValueError("the arguments must not be negative")
+    if count > n:
+        return 0
+    result = 1
+    for factor in range(n - count + 1, n + 1):
+        result *= factor
+    return result
+
+
+def comb(n: int, k: int) -> int:
+    if n < 0 or k < 0:
+        raise ValueError("the arguments must not be negative")
+    result = int(k <= n)
+    for i in range(1, min(k, n - k) + 1):
+        common = math.gcd(result, i)  # Dividing first keeps each product within the result.
+        result = result // common * ((n - i + 1) // (i // common))
+    return result
+
+
+def isqrt(n: int) -> int:
+    if n < 0:
+        raise ValueError("isqrt() argument must be nonnegative")
+    root = min(n, n // 2 + 1)
+    while root and n // root < root:
+        root = (root + n // root) // 2
+    return root
+
+
+# `statistics` computes these in exact fractions, whose size no graph can hold.
+EXACT = frozenset({"mean", "variance", "pvariance", "stdev", "pstdev"})
+
+
+def mean(data: Iterable[float]) -> float:
+    values = list(data)
+    if not values:
+        raise statistics.StatisticsError("mean requires at least one data point")
+    return math.fsum(values) / len(values)
+
+
+def pvariance(data: Iterable[float], mu: float | None = None) -> float:
+    values = list(data)
+    centre = statistics.mean(values) if mu is None else mu
+    return statistics.mean([(value - centre) * (value - centre) for value in values])
+
+
+def variance(data: Iterable[float], xbar: float | None = None) -> float:
+    values = list(data)
+    if len(values) < 2:
+        raise statistics.StatisticsError("variance requires at least two data points")
+    return statistics.pvariance(values, xbar) * len(values) / (len(values) - 1)
+
+
+def pstdev(data: Iterable[float], mu: float | None = None) -> float:
+    return math.sqrt(statistics.pvariance(data, mu))
+
+
+def stdev(data: Iterable[float], xbar: float | None = None) -> float:
+    return math.sqrt(statistics.variance(data, xbar))

@@ -1,9 +1,10 @@
 """Python's operators and attributes, where the user's classes may define them in Python."""
 
+import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,13 +12,14 @@ from stagelift.runtime import (
     branching,
     choices,
     failures,
+    host,
     indexing,
     operators,
     sequences,
 )
-from stagelift.runtime.journal import IMMUTABLE
-from stagelift.runtime.session import Staged, local
-from stagelift.staging import calls
+from stagelift.runtime.journal import IMMUTABLE, UNBOUND, attributes
+from stagelift.runtime.session import Staged, is_staged, local
+from stagelift.staging import calls, overrides, policy
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MISSING = object()
@@ -57,14 +59,19 @@ def truth(value: Any) -> Any:
 
 
 def unary(name: str, value: Any) -> Any:
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, partial(unary, name))
     method = in_python(value, f"__{name}__")
     return method() if method else getattr(operator, name)(value)
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
+    if type(left) is choices.Choice or type(right) is choices.Choice:
+        return choices.spread(partial(binary, name), (left, right))
     mirrored = f"__{_MIRRORED.get(name, 'r' + name)}__"
-    if type(left) is type(right) and type(left) in (tuple, list) and name in _MIRRORED:
-        return _compare_items(name, left, right)
+    if name in _MIRRORED and type(left) not in IMMUTABLE:
+        if pair := _as_sequences(f"__{name}__", left, right):
+            return _compare_items(name, *pair)
     if type(left) is str and name == "mod":
         return operators.modulo(left, right)
     if in_python(left, f"__{name}__") or in_python(right, mirrored):
@@ -83,6 +90,27 @@ def binary(name: str, left: Any, right: Any) -> Any:
             if method and (result := method(other)) is not NotImplemented:
                 return result
     return getattr(operator, f"__{name}__")(left, right)
+
+
+def _as_sequences(method: str, left: Any, right: Any) -> tuple[Any, Any] | None:
+    """The plain sequences that two values compare as, if they do so item by item."""
+    mine, theirs = (class_attribute(type(side), method) for side in (left, right))
+    if mine is not theirs:
+        return None
+    for kind in (tuple, list):
+        if mine is vars(kind)[method]:
+            return (left, right) if type(left) is type(right) is kind else (kind(left), kind(right))
+    if type(left) is type(right) and dataclasses.is_dataclass(left):
+        written = class_attribute(type(left), "__eq__") if method == "__ne__" else mine
+        if type(written) is FunctionType and written.__code__.co_filename == "<string>":
+            owner = next(base for base in type(left).__mro__ if written in vars(base).values())
+            names = [field.name for field in dataclasses.fields(owner) if field.compare]
+            first, second = (tuple(attribute(side, n) for n in names) for side in (left, right))
+            return first, second
+    if type(left) is type(right) is dict and method in ("__eq__", "__ne__"):
+        if left.keys() == right.keys():
+            return tuple(left.values()), tuple(right[key] for key in left)
+    return None
 
 
 def _compare_items(name: str, left: Any, right: Any) -> Any:
@@ -107,11 +135,7 @@ def chained(names: str, left: Any, right: Any, *later: Callable[[], Any]) -> Any
     if type(left) in IMMUTABLE and type(right) in IMMUTABLE and name in _MIRRORED:
         result = getattr(operator, name)(left, right)
     else:
-        result = (
-            binary(name, left, right)
-            if name in _MIRRORED
-            else getattr(operators, name)(left, right)
-        )
+        result = binary(name, left, right) if name in _MIRRORED else _RELATIONS[name](left, right)
     if not later:
         return result
     return operators.and_(result, lambda: chained(rest, right, later[0](), *later[1:]))
@@ -146,9 +170,54 @@ def attribute(value: Any, name: str) -> Any:
                 if (fallback := special(value, "__getattr__")) is None:
                     raise
             return fallback(name)
-    if hasattr(found, "attrname"):  # A cached property stores its value.
+    if type(found) is cached_property:
+        return _cached(value, name, found.func)
+    if hasattr(found, "attrname"):  # Another library's cached property also stores its value.
         branching.touch(value)
+    if found is not None and name not in (attributes(value) or ()):
+        if getter := _users(found, "__get__"):
+            return getter(value, type(value))
+    if found is None and (fallback := _users(value, "__getattr__")):
+        try:
+            return choices.bound(special(value, "__getattribute__")(name))
+        except AttributeError:
+            pass
+        return fallback(name)
     return choices.bound(getattr(value, name))
+
+
+def _users(value: Any, name: str) -> Callable[..., Any] | None:
+    found = class_attribute(type(value), name)
+    is_users = type(found) is FunctionType and policy.owner_of_function(found) is policy.Owner.USER
+    return in_python(value, name) if is_users else None
+
+
+def _cached(value: Any, name: str, compute: Callable[[Any], Any]) -> Any:
+    def get(stored: Any) -> Any:
+        if stored is UNBOUND:
+            stored = vars(branching.touch(value))[name] = calls.callee(compute)(value)
+        return stored
+
+    stored = vars(value).get(name, UNBOUND)
+    return choices.dispatch(stored, get, False) if type(stored) is choices.Choice else get(stored)
+
+
+def in_(item: Any, container: Any) -> Any:
+    if local.session is not None and local.session.sees_tensors and type(container) not in _PLAIN:
+        if method := in_python(container, "__contains__"):
+            return operators.as_bool(method(item))
+        if not hasattr(container, "__contains__") and not is_staged(container):
+            container = iterable(container)
+            if host.holds_staged(item):
+                return overrides.each(container, lambda other: binary("eq", other, item))
+    return operators.in_(item, container)
+
+
+def not_in(item: Any, container: Any) -> Any:
+    return operators.not_(in_(item, container))
+
+
+_RELATIONS = {"in_": in_, "not_in": not_in, "is_": operators.is_, "is_not": operators.is_not}
 
 
 def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
@@ -161,6 +230,8 @@ def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
     found = class_attribute(type(value), name)
     if type(found) is property and (accessor := found.fset if given else found.fdel):
         return calls.callee(accessor)(value, *given)  # type: ignore[no-any-return]
+    if found is not None and (setter := _users(found, "__set__" if given else "__delete__")):
+        return setter(value, *given)  # type: ignore[no-any-return]
     calls.touch_state(value)
     return setattr(value, name, new) if given else delattr(value, name)
 

@@ -23,6 +23,10 @@ _QUICK: dict[str, Any] = {
     **{"equal": lax.eq, "not_equal": lax.ne, "logical_not": lax.bitwise_not},
     **{"logical_and": lax.bitwise_and, "logical_or": lax.bitwise_or},
 }
+_ON_ARRAYS = frozenset(
+    """dot vdot inner outer cross kron where clip interp polyval append isclose allclose isin
+    array_equal convolve correlate searchsorted digitize linalg.solve linalg.lstsq""".split()  # noqa: SIM905
+)
 _FAULTS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -119,13 +123,16 @@ class JaxBackend(Backend):
 
     def numpy(self, function: str, *arguments: Any, **options: Any) -> Tensor:
         try:
-            found: Any = functools.reduce(getattr, function.split("."), jnp)
+            home = jax.scipy if function.startswith("special.") else jnp
+            found: Any = functools.reduce(getattr, function.split("."), home)
         except AttributeError:
             raise NotImplementedError(function) from None
         takes_lists = function.endswith(("stack", "concatenate", "array", "block", "select"))
-        if not takes_lists and arguments and type(arguments[0]) in (list, tuple):
-            arguments = (jnp.asarray(arguments[0]), *arguments[1:])
-        return found(*arguments, **options)
+        # NumPy takes a list for any array, and JAX for none. Later lists may be shapes or axes.
+        is_ufunc = isinstance(getattr(np, function, None), np.ufunc)
+        count = 0 if takes_lists else len(arguments) if is_ufunc or function in _ON_ARRAYS else 1
+        arrays = (jnp.asarray(a) if type(a) in (list, tuple) else a for a in arguments[:count])
+        return found(*arrays, *arguments[count:], **options)
 
     def take(self, tensor: Tensor, index: Tensor) -> Tensor:
         return lax.dynamic_index_in_dim(tensor, index, 0, False, allow_negative_indices=False)
@@ -195,6 +202,8 @@ class JaxBackend(Backend):
         return host.check(code, operands, host.Raiser(reports), outputs)
 
     def tracing_fault(self, error: BaseException) -> bool:
+        if type(error) is ValueError:  # NumPy's, for a traced value that is stored in an array
+            return isinstance(error.__cause__, _FAULTS)
         return isinstance(error, _FAULTS) or (
             isinstance(error, TypeError | IndexError)
             and "Tracer" in str(error)
