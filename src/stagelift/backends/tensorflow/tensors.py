@@ -144,7 +144,9 @@ def take(tensor: Tensor, index: Tensor) -> Tensor:
     if tensor.dtype is tf.variant:
         row = {"element_shape": -1, "element_dtype": private.element_dtype(tensor)}
         return tf.raw_ops.TensorListGetItem(input_handle=tensor, index=index, **row)
-    return gather(tensor, tf.clip_by_value(index, 0, tf.shape(tensor)[0] - 1))
+    first, last = (_constant(n, spec_of(index)) for n in (0, tensor.shape[0] - 1))
+    inside = private.operation("Maximum", private.operation("Minimum", index, last), first)
+    return gather(tensor, inside)
 
 
 def gather(tensor: Tensor, index: Tensor, axis: int = 0) -> Tensor:
