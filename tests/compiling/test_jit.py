@@ -241,6 +241,8 @@ def test_what_the_clock_or_a_draw_gave_is_not_stored():
     jit(lambda x: x * time.time())(X)
     jit(lambda x: x * np.random.rand())(X)
     assert not list(open_store().headers())
+    jit(lambda x, timed=False: x * time.time() if timed else -x)(X)
+    assert len(list(open_store().headers())) == 1
 
 
 def test_a_damaged_entry_is_compiled_again(store):

@@ -14,6 +14,7 @@ from stagelift.compiling import modules
 from stagelift.compiling.calls import Call, Static
 from stagelift.compiling.matching import MISS, Matcher, build_matcher
 from stagelift.compiling.programs import Builder, Program
+from stagelift.identity.settings import changed_settings
 from stagelift.source.shipping import Shipment
 from stagelift.source.versions import signature_of
 
@@ -107,6 +108,8 @@ class Jitted:
         self._compiled: list[dict[str, str]] = []  # the parts of each key
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return sys.modules["torch"].compiler.disable(Jitted.__call__)(self, *args, **kwargs)
         for matcher in self._matchers:
             if (result := matcher(args, kwargs)) is not MISS:
                 return result
@@ -146,6 +149,8 @@ class Jitted:
             self._programs.popitem(last=False)
         tests: list[Any] = [call.compiler.context]
         tests += [_in_converted_code] * call.compiler.is_transformed()
+        if "decimal" in call.digest.libraries:
+            tests.append(functools.partial(changed_settings, {"decimal"}, set()))
         tests += [program.is_current] * bool(program.reads)
         if matcher := build_matcher(call, program.finish, operands, tests):
             self._matchers = (matcher, *self._matchers[: _KEPT - 1])

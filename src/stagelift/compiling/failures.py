@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import re
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from stagelift.source import source_of
 
 # The number of a function in the fingerprint, and of a statement in it. Comments move neither.
 Position = tuple[int, int]
+_RAISED_AT = re.compile(r"\(raised at (.*):(\d+), line \2\)")
 
 
 class Saved(NamedTuple):
@@ -33,6 +35,21 @@ def save(call: Call, reports: Sequence[Any]) -> Saved:
 
     positions = [_position(_functions(call), report.location) for report in reports]
     return Saved(pickling.dumps(reports, call, is_traced), positions)
+
+
+def places_in(call: Call, messages: Sequence[str]) -> dict[str, Position]:
+    """The position of each line that the messages name, by the words that name it."""
+    found = (match for message in messages for match in _RAISED_AT.finditer(message))
+    places = {m[0]: _position(_functions(call), Location(m[1], int(m[2]))) for m in found}
+    return {words: position for words, position in places.items() if position}
+
+
+def with_current_lines(call: Call, places: dict[str, Position], message: str) -> str:
+    def current(match: re.Match[str]) -> str:
+        location = match[0] in places and _location(_functions(call), places[match[0]])
+        return f"(raised at {location}, line {location.line})" if location else match[0]
+
+    return _RAISED_AT.sub(current, message)
 
 
 class Failures:
@@ -102,7 +119,8 @@ def _position(functions: list[FunctionType], location: Location | None) -> Posit
     for number, function in enumerate(functions):
         code = function.__code__
         if location and code.co_filename == location.filename:
-            if f"{location.function}.".startswith(f"{code.co_qualname}."):
+            name = location.function or code.co_qualname
+            if f"{name}.".startswith(f"{code.co_qualname}."):
                 spans = enumerate(_statements(function))
                 if around := [i for i, s in spans if s.lineno <= location.line <= s.end_lineno]:
                     return number, around[-1]

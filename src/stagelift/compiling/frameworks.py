@@ -22,6 +22,10 @@ class Traced(Protocol):
     def reports(self) -> Sequence[Any]:
         """The `failures.Report` of each error code, from 1."""
 
+    @property
+    def messages(self) -> Sequence[str]:
+        """Those that the executable raises by itself. What is saved can then be `reworded`."""
+
     def compile(self) -> tuple[Run, Any]:
         """The executable, and what `load` rebuilds it from; None if it needs this process."""
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from stagelift.caching.entries import Header, UnusableEntry
@@ -12,12 +13,6 @@ from stagelift.caching.store import Store, open_store
 from stagelift.compiling import failures, pickling
 from stagelift.compiling.calls import Call, Handle
 from stagelift.compiling.results import Ending
-
-# What a trace takes from these would be a constant in every later process too.
-_FLEETING = frozenset(
-    "time.time time.time_ns time.perf_counter time.monotonic now utcnow today getpid "  # noqa: SIM905
-    "uuid1 uuid4 urandom SystemRandom input".split()
-)
 
 
 class Program(NamedTuple):
@@ -54,7 +49,9 @@ class Builder:
                 now = entry.header._replace(reads=current(reads, self.named))
                 self.header = self.header._replace(reason=differences(entry.header, now)[0])
                 return None
-            executable, pickled, reports = entry.value()
+            executable, pickled, reports, places = entry.value()
+            if places:
+                executable = executable.reworded(partial(failures.with_current_lines, call, places))
             ending = Ending(*pickling.loads(pickled, pickling.code_of(call)))
             run = call.compiler.load(executable)
         except Exception as error:  # Each framework has its own for what it cannot load.
@@ -71,17 +68,19 @@ class Builder:
         recording = Recording(call.function, call.digest, self.named)
         with progress.showing(self.header.function):
             with watching.watch(recording):
-                traced, ending = tracing.trace(call)
+                traced, ending, is_fleeting = tracing.trace(call)
             reads, _ = recording.finish()
             is_reusable = not call.has_changed()
             run, executable = traced.compile()
         draws = any(label.startswith("generator") for label in reads)
         reads = _the_users(reads, call)
-        if executable and is_reusable and not draws and _FLEETING.isdisjoint(call.digest.words):
+        if executable and is_reusable and not draws and not is_fleeting:
             header = self.header._replace(created=start, seconds=time.time() - start, reads=reads)
             try:
                 reports = traced.reports and tuple(failures.save(call, traced.reports))
-                self.store.put(header, (executable, pickling.dumps(tuple(ending), call), reports))
+                places = failures.places_in(call, traced.messages)
+                pickled = pickling.dumps(tuple(ending), call)
+                self.store.put(header, (executable, pickled, reports, places))
             except Exception as error:
                 warn(call.subject, f"was compiled but not stored: {type(error).__name__}: {error}")
         return self._link(ending, run, traced.reports, reads)._replace(is_reusable=is_reusable)

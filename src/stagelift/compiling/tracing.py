@@ -1,6 +1,7 @@
 """Trace one call, with stand-ins in place of its arrays, and leave its objects as they were."""
 
 import functools
+import re
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -13,6 +14,11 @@ from stagelift.identity.guards import Read
 from stagelift.runtime import session, text
 from stagelift.runtime.backend import tracing_backend
 from stagelift.staging import api, calls
+
+_FLEETING = re.compile(
+    r"(\w*time|perf_counter|monotonic)(_ns)?|(utc)?now|today|getpid|gethostname|input"
+    r"|uuid\d|urandom|token_\w+"
+)
 
 
 def converted(function: Any) -> Callable[..., Any]:
@@ -29,8 +35,10 @@ def _call_object(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return (calls.callee(function) if tracing_backend() else function)(*args, **kwargs)
 
 
-def trace(call: Call) -> tuple[Traced, Ending]:
+def trace(call: Call) -> tuple[Traced, Ending, bool]:
+    """The flag says that the trace took a value that no later process should see."""
     endings = []
+    session.local.world_calls.clear()
 
     def body(stand_ins: list[Any], is_output: Callable[[Any], bool]) -> list[Any]:
         swap = _Swap(call.inputs, stand_ins)
@@ -52,7 +60,8 @@ def trace(call: Call) -> tuple[Traced, Ending]:
             for position in started:
                 _put(call.reads[position], call.reads[position].value)
 
-    return call.compiler.trace(body, call.inputs), endings[0]
+    traced = call.compiler.trace(body, call.inputs)
+    return traced, endings[-1], any(map(_FLEETING.fullmatch, session.local.world_calls))
 
 
 def run_program(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

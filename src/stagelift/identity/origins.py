@@ -92,9 +92,9 @@ def _installed(folder: Path, entry: str) -> Package | None:
 
     `importlib.metadata` takes most of a second to say the same in a large environment.
     """
-    records = sorted(folder.glob("*-*.*-info"))
-    top = entry.partition(".")[0]
-    namesakes = [record for record in records if record.name.lower().startswith(f"{top.lower()}-")]
+    names, top = _record_names(folder), entry.partition(".")[0]
+    records = (folder / name for name in names)
+    namesakes = [folder / name for name in names if name.lower().startswith(f"{top.lower()}-")]
     owners = [record for record in namesakes if _lists(record, entry)]
     if not owners and folder.name in _SITE_FOLDERS:
         unlisted = [record for record in namesakes if not (record / "RECORD").exists()]
@@ -102,6 +102,13 @@ def _installed(folder: Path, entry: str) -> Package | None:
     elif not owners:
         owners = [record for record in records if _lists(record, entry)]
     return Package(top, " ".join(map(_version, owners))) if owners else None
+
+
+def _record_names(folder: Path) -> list[str]:
+    try:
+        return sorted(n for n in os.listdir(folder) if n.endswith((".dist-info", ".egg-info")))
+    except OSError:
+        return []
 
 
 def _version(record: Path) -> str:

@@ -177,6 +177,7 @@ NO_CALLEES: dict[int, Any] = {}
 class _Local(threading.local):
     def __init__(self) -> None:
         self.session: Session | None = None
+        self.world_calls: set[str] = set()  # names of functions that reach outside the program
         self.callees = NO_CALLEES  # read on every call, and so one step away
 
 

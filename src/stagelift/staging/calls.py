@@ -317,6 +317,8 @@ def _initializer(instance: Any) -> Any:
 def _as_is(function: Any, owner: Owner, unused: bool) -> Any:
     session = current()
     session.sees_tensors |= owner is Owner.FRAMEWORK
+    if owner is Owner.WORLD:
+        local.world_calls.add(getattr(function, "__name__", ""))
     if owner is Owner.OURS or (not session.sees_tensors and owner is not Owner.NUMPY):
         return function
     return partial(_call_as_is, function, owner, unused)

@@ -31,6 +31,8 @@ State = list[Any]  # the error code, then the operands of every check
 
 
 class Traced:
+    messages = ()
+
     def __init__(self, body: Callable[..., list[Any]], inputs: list[Any]) -> None:
         outer = get_opaque_trace_state()  # type: ignore[no-untyped-call]
 

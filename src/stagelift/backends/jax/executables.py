@@ -55,7 +55,8 @@ def is_transformed() -> bool:
 
 
 def context() -> object:
-    return config.trace_context(), core.trace_ctx.trace is core.eval_trace
+    is_outermost = core.trace_ctx.trace is core.eval_trace
+    return config.trace_context(), config.default_prng_impl.value, is_outermost
 
 
 def settings() -> dict[str, str]:

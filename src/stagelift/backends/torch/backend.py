@@ -175,6 +175,12 @@ class TorchBackend(Backend):
         if state.depth:  # The enclosing region takes it to its own check.
             failures.record(code)
             return outputs
+        if state.returned_checks is not None:
+            if current().regions:
+                failures.record(code)
+            else:
+                state.returned_checks.append((code, operands, reports))
+            return outputs
         for number, report in enumerate(reports, 1):
             private.assert_async(state.after_effects(code != number), report.text)
         state.codes.append(state.node_of(code))

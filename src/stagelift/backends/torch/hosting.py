@@ -36,11 +36,15 @@ def _host_call(
 _host_call.register_fake(lambda key, active, operands, likes: list(map(torch.empty_like, likes)))
 
 
+def register(function: Callable[..., Sequence[Any]]) -> int:
+    _calls[key := next(_keys)] = function
+    return key
+
+
 def host_call(
     function: Callable[..., Sequence[Any]], active: Any, operands: Tensors, results: Sequence[Spec]
 ) -> Tensors:
-    key, state = next(_keys), recording.current()
-    _calls[key] = function
+    key, state = register(function), recording.current()
     active = specs.convert(active, Spec((), "bool"))
     operands = [specs.convert(value, specs.spec_of(value)).detach() for value in operands]
     likes = [state.token(), *(specs.convert(0, spec) for spec in results)]

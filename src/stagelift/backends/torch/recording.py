@@ -51,6 +51,7 @@ class Recording:
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
         self.depth = self.writes = 0
+        self.returned_checks: list[Any] | None = None  # where the caller raises, and not the graph
         self.latest: Any = None  # the last trace, and how its inputs grow
         self._token: Tensor = None
         self.lift: Callable[[Any], Any] = lambda tensor: tensor

@@ -1,0 +1,31 @@
+"""The edits that `checkpoint` must notice, made to a function that is traced and stored."""
+
+import pytest
+
+from stagelift import FingerprintError, StagingError
+from tests.caching.test_edits import CASES, UNCACHED, in_this_process, write
+
+JITTED = "from tests.compiling.test_edits import jitted as CACHE"
+
+
+def jitted(function):
+    """The cases compute on Python values, so an array is added for `jit` to compile with."""
+    import jax.numpy as jnp
+
+    import stagelift
+
+    compiled = stagelift.jit(lambda zero, /, *args, **kwargs: function(*args, **kwargs))
+    return lambda *args, **kwargs: compiled(jnp.zeros(()), *args, **kwargs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expected, case", CASES)
+def test_no_edit_gives_a_stale_result(expected, case, tmp_path, monkeypatch, recwarn):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    for side in (1, 1, 2):
+        eager = in_this_process(write(case, side, UNCACHED), side)[0]
+        try:
+            assert in_this_process(write(case, side, JITTED), side)[0] == eager
+        except (FingerprintError, StagingError) as refusal:
+            pytest.skip(str(refusal))
