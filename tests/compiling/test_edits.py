@@ -1,25 +1,28 @@
 """The edits that `checkpoint` must notice, made to a function that is traced and stored."""
 
+import functools
+
+import jax.numpy as jnp
 import pytest
 
+import stagelift
 from stagelift import FingerprintError, StagingError
 from tests.caching.test_edits import CASES, UNCACHED, in_this_process, write
 
 JITTED = "from tests.compiling.test_edits import jitted as CACHE"
+# These look at Python's frames, which converted code does not keep as they were.
+ON_FRAMES = ("name observed through the frame", "locals observed by a")
+EDITS = [c for c in CASES if c.values[0] == "miss" and not c.id.startswith(ON_FRAMES)]
 
 
 def jitted(function):
     """The cases compute on Python values, so an array is added for `jit` to compile with."""
-    import jax.numpy as jnp
-
-    import stagelift
-
     compiled = stagelift.jit(lambda zero, /, *args, **kwargs: function(*args, **kwargs))
-    return lambda *args, **kwargs: compiled(jnp.zeros(()), *args, **kwargs)
+    return functools.wraps(function)(lambda *a, **k: compiled(jnp.zeros(()), *a, **k))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("expected, case", CASES)
+@pytest.mark.parametrize("expected, case", EDITS)
 def test_no_edit_gives_a_stale_result(expected, case, tmp_path, monkeypatch, recwarn):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")

@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import functools
 import io
+import os
 import pickle
 import sys
 import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cloudpickle
 import jax
@@ -225,11 +227,11 @@ def test_methods_see_their_own_instance(builds):
 
 
 def test_files_and_variables_count(tmp_path, monkeypatch):
-    import os
-
-    path = tmp_path / "scale.txt"
-    function = lambda x: x * float(path.read_text()) + int(os.environ["SHIFT"])
-    jitted = jit(function)
+    path, folder, name = tmp_path / "rate", str(tmp_path), lambda: "shift".upper()
+    function = lambda x: (
+        x * float(Path(folder + "/RATE".lower()).read_text()) + int(os.getenv(name()))
+    )
+    jitted = jit(functools.partial(function))
     cached = stagelift.checkpoint(lambda: np.asarray(jitted(X)))
     for scale, shift in ("21", "31", "32"):
         path.write_text(scale)

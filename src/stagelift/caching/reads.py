@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from blake3 import blake3
 
@@ -77,6 +77,7 @@ class Recording:
         self.draws: dict[str, bytes] = {}  # the states in which it left the random generators
         self._tested: set[str] = set()  # paths whose state the user's code may have acted on
         self.library_variables: set[str] = set()  # labels of those that packages set for themselves
+        self.unheard: Container[str] = ()  # packages whose looks at the environment do not count
         self._start = os.getcwd()
         self._module_count = len(sys.modules)
         self._generators = generators.states(digest.libraries, digest.uses_packages())

@@ -22,7 +22,10 @@ _EVENTS = frozenset(
     | {"os.putenv", "os.unsetenv", "sqlite3.connect", "subprocess.Popen"}
     | {"tempfile.mkstemp", "tempfile.mkdtemp"}
 )
-_OWN_MODULES = tuple(f"stagelift.{p}." for p in ("caching", "compiling", "identity", "source"))
+_OWN_MODULES = (
+    *("stagelift.caching.", "stagelift.identity.", "stagelift.source."),
+    *("stagelift.compiling.programs", "stagelift.compiling.calls"),
+)
 _THIN_MODULES = ("os", "genericpath", "pathlib", "tempfile", "collections")
 _IMPORT_STEPS = ("_find_and_load", "_find_spec", "find_spec")
 
@@ -61,8 +64,10 @@ def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
     """False for the work of an import, of a traceback's display, and of the cache itself."""
     while frame is not None:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if name in CALLERS and module.startswith("stagelift."):
+            return True
         if module.startswith(_OWN_MODULES):
-            return name in CALLERS
+            return False
         if module == "asyncio.events":
             return True
         if name in _IMPORT_STEPS and "importlib" in module:
@@ -135,8 +140,18 @@ def _tell(recording: Recording, event: str, path: str, flags: int, by_user: bool
 
 def _note(label: str) -> None:
     if _running and (waiting := [r for r in listeners() if label not in r.inputs]):
-        for recording in waiting if _is_the_programs(sys._getframe(1).f_back) else ():
-            recording.read(label)
+        frame = sys._getframe(1).f_back
+        for recording in waiting if _is_the_programs(frame) else ():
+            if _asker(frame) not in recording.unheard:
+                recording.read(label)
+
+
+def _asker(frame: FrameType | None) -> str:
+    while frame is not None:
+        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) not in _THIN_MODULES:
+            return package
+        frame = frame.f_back
+    return ""
 
 
 class _Environ(os._Environ[Any]):

@@ -11,7 +11,7 @@ Run = Callable[..., Sequence[Any]]
 # Takes a stand-in for each input, and a test of what the trace has made. Gives the outputs.
 Body = Callable[[list[Any], Callable[[Any], bool]], list[Any]]
 
-_FRAMEWORKS = {
+FRAMEWORKS = {
     **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "optax"), "jax"),
     **{"torch": "torch", "tensorflow": "tensorflow", "keras": "tensorflow"},
 }
@@ -68,7 +68,7 @@ class Compiler(Protocol):
 
 
 def framework_of(module: object) -> str | None:
-    name = _FRAMEWORKS.get(str(module).partition(".")[0])
+    name = FRAMEWORKS.get(str(module).partition(".")[0])
     return name if name in sys.modules else None
 
 

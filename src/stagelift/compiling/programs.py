@@ -12,6 +12,7 @@ from stagelift.caching.reads import Recording, current
 from stagelift.caching.store import Store, open_store
 from stagelift.compiling import failures, pickling
 from stagelift.compiling.calls import Call, Handle
+from stagelift.compiling.frameworks import FRAMEWORKS
 from stagelift.compiling.results import Ending
 
 
@@ -66,6 +67,7 @@ class Builder:
 
         call, start = self.call, time.time()
         recording = Recording(call.function, call.digest, self.named)
+        recording.unheard = FRAMEWORKS  # Their settings are in the key.
         with progress.showing(self.header.function):
             with watching.watch(recording):
                 traced, ending, is_fleeting = tracing.trace(call)
@@ -73,7 +75,7 @@ class Builder:
             is_reusable = not call.has_changed()
             run, executable = traced.compile()
         draws = any(label.startswith("generator") for label in reads)
-        reads = _the_users(reads, call)
+        reads = {k: v for k, v in reads.items() if not k.startswith("generator")}
         if executable and is_reusable and not draws and not is_fleeting:
             header = self.header._replace(created=start, seconds=time.time() - start, reads=reads)
             try:
@@ -88,14 +90,3 @@ class Builder:
     def _link(self, ending: Ending, run: Any, reports: Any, reads: dict[str, str]) -> Program:
         failure = failures.Failures(self.call, reports) if reports else None
         return Program(ending.link(self.call, run, failure), ending.handles, reads)
-
-
-def _the_users(reads: dict[str, str], call: Call) -> dict[str, str]:
-    """Frameworks look at many variables as they trace, and their settings are in the key."""
-    strings = call.digest.strings()
-    return {
-        label: state
-        for label, state in reads.items()
-        if not label.startswith(("generator", "environment", "variable"))
-        or label.removeprefix("variable ") in strings
-    }
