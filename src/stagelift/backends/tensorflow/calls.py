@@ -21,8 +21,10 @@ from stagelift.runtime.session import current, refuse
 
 # Their functions take a list as one tensor, except those with one of the words that follow.
 _OPERATION_MODULES = ("tensorflow.python.ops.", "tensorflow.python.framework.", "keras.src.ops.")
-_TAKE_STRUCTURES = ("cond", "while", "case", "gradient", "map_fn", "scan", "print", "global")
-_TAKE_STRUCTURES += ("identity_n", "shape_n", "accumulate_n", "tuple", "group", "function")
+_TAKE_STRUCTURES = (
+    *("cond", "while", "case", "gradient", "map_fn", "scan", "print", "global"),
+    *("identity_n", "shape_n", "accumulate_n", "tuple", "group", "function"),
+)
 _WRITERS = ("assign", "scatter_", "apply", "update_state", "reset_state")
 _ARRAY_WRITES = frozenset({"write", "unstack", "scatter", "split"})
 _DECLARE_SHAPES = frozenset({"TensorShape", "TensorSpec", "set_shape", "ensure_shape"})
