@@ -95,3 +95,32 @@ def test_an_exit_leaves_no_select_in_the_loop():
     assert "select" not in loop
     for x in (0.5, 1.0, 9.0, 1e30):
         np.testing.assert_allclose(staged(jnp.full(8, x))[1], program(jnp.full(8, x))[1])
+
+
+def test_an_elif_chain_is_one_switch():
+    def program(x, m):
+        if x < 0:
+            m = m @ m
+        elif jnp.float32(1) / x > 1:
+            m = m @ m.T * x
+        elif x < 2:
+            m = jnp.linalg.inv(m)
+        return m.sum() * x
+
+    def chain(x, m):
+        if x < 0:
+            m = m @ m
+        elif x < 1:
+            m = m @ m.T * jnp.sqrt(x)
+        elif x < 2:
+            m = jnp.linalg.inv(m)
+        return m.sum() * x
+
+    m = jnp.eye(64) * 2
+    equations = jax.make_jaxpr(stagelift.convert(chain))(1.0, m).eqns
+    assert [len(e.params["branches"]) for e in equations if e.primitive.name == "cond"] == [4]
+    xs = jnp.array([-1.0, 0.5, 1.5, 3.0])
+    for function in (chain, program):
+        staged = jax.jit(jax.vmap(jax.value_and_grad(stagelift.convert(function)), (0, None)))
+        eager = [jax.value_and_grad(function)(x, m) for x in xs]
+        np.testing.assert_allclose(np.transpose(staged(xs, m)), eager, 1e-5)

@@ -16,7 +16,7 @@ import pytest
 import stagelift
 from stagelift import StagingError
 
-CASES = {}
+CASES, HISTORY = {}, []
 
 
 def refused(*words):
@@ -260,13 +260,14 @@ def test_no_traced_value_is_left_after_a_failed_trace():
 
     def program(x):
         state.total = state.items[0] = x * 2
+        HISTORY.append(x)
         if x > 0:
             state.extra = x
         return arms_differ_in_shape(x)
 
     with pytest.raises(StagingError):
         jax.jit(stagelift.convert(program))(1.0)
-    assert vars(state) == {"total": 1.0, "items": [0.0]}
+    assert vars(state) == {"total": 1.0, "items": [0.0]} and HISTORY == []
 
 
 def test_users_exception_keeps_its_type_and_line():
@@ -278,7 +279,8 @@ def test_users_exception_keeps_its_type_and_line():
     with pytest.raises(KeyError) as caught:
         jax.jit(stagelift.convert(program))(1.0)
     lines = [f.line for f in traceback.extract_tb(caught.value.__traceback__)]
-    assert 'return {}["missing"]' in lines
+    assert lines[-1] == 'return {}["missing"]'
+    assert not any("self.execute" in line for line in lines)
 
 
 def test_run_time_error_names_the_type_message_and_line():

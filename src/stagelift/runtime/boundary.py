@@ -39,11 +39,13 @@ from stagelift.runtime.session import (
     Session,
     Staged,
     current,
+    is_own,
     local,
     read,
     refuse,
 )
 
+_EXPECTED = StagingError, LookupError, ArithmeticError, ValueError  # of a user's operation
 _SEARCH = 2000  # how many objects are searched for tensors before taking some to be there
 
 
@@ -88,6 +90,8 @@ def run(
             fault.args = tuple(
                 text.without_values(a) if type(a) in (str, text.Text) else a for a in fault.args
             )
+        if not nested:
+            _hide_own_frames(fault)
         if fault is error:
             raise
         raise fault from fault.__cause__
@@ -109,7 +113,9 @@ class _Before:
     def __init__(self, reachable: list[Any]) -> None:
         self.slots: list[tuple[Slot, Any]] = []
         self.namespaces: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        for value in reachable:
+        named = [EntrySlot(*pair, "") for value in reachable for pair in _globals(value)]
+        self.slots += ((slot, slot.get()) for slot in named)
+        for value in (*reachable, *(slot.get() for slot in named)):
             slots = _cells(value)
             if _is_users(value):
                 if isinstance(value, list | dict | deque):
@@ -130,6 +136,20 @@ class _Before:
             if not same_value(old, new := slot.get()):
                 if host.holds_staged(new.values if type(slot) is ContentSlot else new):
                     slot.set(old)
+
+
+def _hide_own_frames(error: BaseException) -> None:
+    """Leave the user's lines in the traceback. A fault of stagelift's own keeps all of it."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    if not entries or isinstance(error, _EXPECTED) or not is_own(entries[-1].tb_frame):
+        error.__traceback__ = None
+        for entry in reversed(entries):
+            if not is_own(entry.tb_frame):
+                entry.tb_next, error.__traceback__ = error.__traceback__, entry
 
 
 def _finished(
@@ -183,6 +203,11 @@ def _is_users(value: Any) -> bool:
 def _cells(value: Any) -> list[Slot]:
     cells = value.__closure__ if type(value) is type(_cells) else None
     return [CellSlot(cell, None, "a variable") for cell in cells or ()]
+
+
+def _globals(value: Any) -> list[tuple[dict[str, Any], str]]:
+    names = value.__code__.co_names if type(value) is type(_globals) else ()
+    return [(value.__globals__, name) for name in names if name in value.__globals__]
 
 
 class Settler:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stagelift.backends.jax import costs, devices, host, modules, private, wrappers
-from stagelift.backends.jax.gate import gate
+from stagelift.backends.jax import costs, devices, host, modules, private, switch, wrappers
+from stagelift.backends.jax.gate import gated
 from stagelift.backends.jax.loop import while_loop
 from stagelift.backends.jax.loop_rewrite import replay
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
@@ -158,7 +158,8 @@ class JaxBackend(Backend):
         return JaxGraph(*private.trace(run, avals))
 
     def cond(self, test: Tensor, then: Body, otherwise: Body) -> Tensors:
-        return list((devices.cond if devices.is_per_device() else lax.cond)(test, then, otherwise))
+        branch = devices.cond if devices.is_per_device() else switch.branch
+        return list(branch(test, then, otherwise))
 
     def while_loop(self, body: Body, state: Tensors, bound: int | None) -> Tensors:
         return while_loop(lambda carry: body(list(carry)), state, bound)
@@ -174,16 +175,10 @@ class JaxBackend(Backend):
         return costs.prefers_select([arm.jaxpr.jaxpr for arm in arms], results)
 
     def speculate(self, arm: Any, test: Tensor, taken_if: bool) -> Tensors:
-        def masked(value: Any) -> Any:
-            is_tracer = isinstance(value, jax.core.Tracer)
-            if not is_tracer or not jnp.issubdtype(value.dtype, jnp.inexact):
-                return value
-            return gate(taken, value)
-
         if all(equation.primitive.name in costs.LINEAR for equation in arm.jaxpr.eqns):
             return list(arm([]))
         taken = test if taken_if else lax.bitwise_not(test)
-        return list(arm.run([masked(value) for value in arm.captured]))
+        return list(arm.run(gated(taken, arm.captured)))
 
     def host_call(
         self,

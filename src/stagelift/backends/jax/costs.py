@@ -1,6 +1,7 @@
 """Whether to run both arms of a branch and select, by what XLA on a CPU was measured to take."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,3 +79,8 @@ def is_cheap_to_repeat(once_more: Sequence[Any], every_trip: Sequence[Any]) -> b
     simple = _FUSED | _SLOW_FUSED | _UNFUSED | _CALLS
     light = all(equation.primitive.name in _FUSED for equation in every_trip)
     return light and all(equation.primitive.name in simple for equation in once_more)
+
+
+def is_negligible(equations: Sequence[Any]) -> bool:
+    gates = (equation.primitive.name == "stagelift_gate" for equation in equations)
+    return len(equations) < 64 and all(map(operator.or_, gates, map(is_scalar_step, equations)))

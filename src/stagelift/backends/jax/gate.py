@@ -3,10 +3,12 @@
 A select runs an arm that is not taken, whose gradient may be NaN. This keeps that from its inputs.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from jax import Array, lax, typeof
+import jax.numpy as jnp
+from jax import Array, core, lax, typeof
 from jax.interpreters import ad, batching, mlir
 
 from stagelift.backends.jax import private
@@ -16,8 +18,14 @@ from stagelift.backends.jax.loop_rewrite import vary, varying
 _gate_p = private.Primitive("stagelift_gate")
 
 
-def gate(test: Array, x: Array) -> Any:
-    return _gate_p.bind(vary(x, varying(typeof(x)) | varying(typeof(test))), test)
+def gated(test: Array, values: Sequence[Any]) -> list[Any]:
+    """Each value that can have a derivative, through a gate."""
+    return [
+        _gate_p.bind(vary(x, varying(typeof(x)) | varying(typeof(test))), test)
+        if isinstance(x, core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+        else x
+        for x in values
+    ]
 
 
 def _batch(axis: Any, operands: Any, dims: Any) -> tuple[Array, int | None]:
