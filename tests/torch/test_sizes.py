@@ -16,6 +16,16 @@ def halved(x):
     return x
 
 
+def two_states(x):
+    state = torch.zeros_like(x)
+    for step in range(9):
+        new = (state + x) / 2
+        if (new - state).abs().max() < 0.3:
+            break
+        state = new
+    return state, step
+
+
 def by_size(x):
     if x.shape[0] == 1:
         return x.sum(0) * 9
@@ -46,7 +56,7 @@ def stacked(x):
 
 
 @pytest.mark.parametrize("stage", [decomposed, pytest.param(in_onnx, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("program", [halved, by_size, over_rows, windowed, stacked])
+@pytest.mark.parametrize("program", [halved, two_states, by_size, over_rows, windowed, stacked])
 def test_dynamic_rows(program, stage):
     assert_agrees(program, *ROWS, stage=stage, dynamic_shapes=(({0: Dim("rows", max=16)},),))
 

@@ -80,7 +80,7 @@ def capture(
             state.finish_effects()
         return found.outputs
 
-    with private.outside_trace(), mode, mode.shape_env.ignore_fresh_unbacked_symbols():
+    with private.outside_trace(), mode:
         graph: fx.GraphModule = private.make_graph(traced)
     found.graph = graph
     return found

@@ -19,20 +19,20 @@ class Trace(Graph):
     """Nodes that count as dropped from the graph, until they are moved to where they run."""
 
     def __init__(
-        self, recording: "Recording", inputs: Tensors, nodes: list[fx.Node], outputs: Tensors
+        self, recording: "Recording", inputs: list[fx.Node], nodes: list[fx.Node], outputs: Tensors
     ) -> None:
         self.recording, self.inputs, self.nodes, self.outputs = recording, inputs, nodes, outputs
         self.last_inputs: Tensors = []  # that the runtime does not know of
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        recording, count = self.recording, len(self.inputs)
+        recording = self.recording
         inputs = [*inputs, *self.last_inputs]
-        for stand_in, given in zip(self.nodes[:count], inputs, strict=True):
+        for stand_in, given in zip(self.inputs, inputs, strict=True):
             node = recording.renamed[stand_in] = recording.node_of(given)
             node.meta["val"] = value(stand_in)  # whose memory the views in the body share
-        for node in self.nodes[count:]:
+        for node in self.nodes:
             recording.last().append(node)
-        recording.dropped.difference_update(self.nodes[count:])
+        recording.dropped.difference_update(self.nodes)
         recording.hidden.difference_update(_symbols_of(self.nodes))
         return self.outputs
 
@@ -133,8 +133,10 @@ class Recording:
     def trace(self, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Trace:
         start = self.mark(markers.otherwise)
         self.dropped.add(start)
-        for tensor in inputs:
-            private.track(tensor, self.mark(markers.carried), self.tracer)
+        stand_ins = [self.mark(markers.carried) for _ in inputs]
+        self.dropped.update(stand_ins)
+        for tensor, node in zip(inputs, stand_ins, strict=True):
+            private.track(tensor, node, self.tracer)
         private.forget_values(self.tracer)
         snapshots, self.depth = dict(self.snapshots), self.depth + 1
         if inputs:  # A later trip may see what this one writes.
@@ -148,7 +150,7 @@ class Recording:
             nodes = [n for n in nodes if n not in self.dropped and n.op != "placeholder"]
             self.dropped.update(nodes)
             self.hidden.update(_symbols_of(nodes))
-        return Trace(self, inputs, nodes, outputs)
+        return Trace(self, stand_ins, nodes, outputs)
 
     def cond(self, test: Tensor, arms: Sequence[Callable[[], Tensors]], even_out: Any) -> Tensors:
         first = self.open(markers.branch, self.node_of(test))
