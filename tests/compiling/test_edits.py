@@ -10,9 +10,10 @@ from stagelift import FingerprintError, StagingError
 from tests.caching.test_edits import CASES, UNCACHED, in_this_process, write
 
 JITTED = "from tests.compiling.test_edits import jitted as CACHE"
-# These look at Python's frames, which converted code does not keep as they were.
-ON_FRAMES = ("name observed through the frame", "locals observed by a")
-EDITS = [c for c in CASES if c.values[0] == "miss" and not c.id.startswith(ON_FRAMES)]
+# These can tell that they are traced: they look at frames, or at the class of a traced number.
+SEE_TRACING = ("name observed through the frame", "locals observed by a", "variable that pandas")
+SEE_TRACING += ("static argument of a jitted helper", "custom derivative")
+EDITS = [c for c in CASES if c.values[0] == "miss" and not c.id.startswith(SEE_TRACING)]
 
 
 def jitted(function):

@@ -3,6 +3,7 @@
 Arrays are tested by type and containers by content, so new weights in a new dictionary match.
 """
 
+import itertools
 import keyword
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -28,20 +29,24 @@ def matcher(args, kwargs):
 """
 
 
-def _equal(new: Any, old: Any) -> bool:
-    """Whether no code could tell two constants apart, other than by `is`."""
+def _equal(new: Any, old: Any, is_copy: bool = False) -> bool:
+    """Whether no code could tell two constants, or two copies of a content, apart."""
+    if new is old:
+        return True
     if type(new) is not type(old):
         return False
-    if type(old) is tuple:
-        return len(new) == len(old) and all(map(_equal, new, old))
+    if type(old) is dict and is_copy:
+        return _equal([*new.items()], [*old.items()], is_copy)
+    if type(old) is tuple or (type(old) is list and is_copy):
+        return len(new) == len(old) and all(map(_equal, new, old, itertools.repeat(is_copy)))
     if type(old) is MethodType:
         return new.__self__ is old.__self__ and new.__func__ is old.__func__
-    return new is old or (type(old) in SCALARS and encode(new) == encode(old))
+    return type(old) in SCALARS and encode(new) == encode(old)
 
 
-def _content(value: Any) -> bytes:
-    """Raises ValueError where the content leads to further objects."""
-    return encode(recipe_for(type(value)).content(value))  # type: ignore[union-attr, arg-type]
+def _content(value: Any) -> Any:
+    """Such as an array's digest. The objects in it are tested by reads of their own."""
+    return recipe_for(type(value)).content(value)  # type: ignore[union-attr, arg-type]
 
 
 def build_matcher(
@@ -52,11 +57,8 @@ def build_matcher(
     None if the call has read something that can change unseen.
     """
     guards = call.snapshot.walker.guards
-    try:
-        contents = [(value, _content(value)) for value in guards.volatile]
-    except ValueError:
-        return None
-    if not guards.complete:
+    contents = [(value, _content(value)) for value in guards.volatile]
+    if not guards.complete or not all(_equal(_content(v), old, True) for v, old in contents):
         return None
     writer = _Writer(call)
     writer.unpack("args", call.args)
@@ -69,7 +71,7 @@ def build_matcher(
         if id(value) in call.pinned:
             writer.array(writer.name(value), value)
     for value, content in contents:
-        writer.require(f"content({writer.name(value)}) == {writer.constant(content)}")
+        writer.require(f"equal(content({writer.name(value)}), {writer.constant(content)}, True)")
     if len(mutable := writer.mutable) > 1:  # Sharing that is new would change what writes do.
         writer.require(f"len({{{', '.join(f'id({name})' for name in mutable)}}}) == {len(mutable)}")
     source = _TEMPLATE.format(
