@@ -8,11 +8,18 @@ from stagelift.backends.jax.backend import JaxBackend
 from stagelift.runtime import failures, host, journal, numbers
 from stagelift.staging import interpreter
 from tests.fuzz import campaign, compare, grammar, inference, reducer
-from tests.targets import target_parameters
+from tests.targets import all_targets
 from tests.targets.on_jax import Jit
 
+# The other frameworks take seconds to trace each program.
+QUICK = ("jax", "jax-vmap", "minigraph")
+TARGETS = [
+    pytest.param(t, id=t.name, marks=[] if t.name in QUICK else [pytest.mark.slow])
+    for t in all_targets()
+]
 
-@pytest.mark.parametrize("target", target_parameters())
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_programs_agree_with_eager(target):
     verdicts = Counter()
 
