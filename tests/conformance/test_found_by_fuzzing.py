@@ -313,3 +313,13 @@ def test_a_pattern_that_fails_binds_nothing(agrees):
             case kept, 0:
                 pass
         return kept
+
+
+def test_the_bound_of_a_range_raises_on_some_paths(agrees):
+    @agrees(2, 5)
+    def program(xp, n):
+        total = 0
+        with contextlib.suppress(ValueError):
+            for i, j in enumerate(reversed(range(at_most(int(n), 2)))):
+                total += 1 + i - 2 * j
+        return total

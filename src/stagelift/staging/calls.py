@@ -37,6 +37,7 @@ from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
+_LAZY = frozenset({range, enumerate, zip, reversed})
 _MAY_TAKE_TRACED = frozenset(
     {"insert", "pop", "format", "join", "get", "sort", "extend", "index", "count"}
 )
@@ -106,6 +107,8 @@ def callee(function: Any, unused: bool = False) -> Any:
         if kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
             if not session.sees_tensors or function.__name__ not in _MAY_TAKE_TRACED:
                 return function
+    elif kind is type and function in _LAZY:
+        pass  # These have no effect to guard, and what they give cannot leave a region.
     elif session.catchers or session.raised.get() is not None:
         # The arguments are evaluated after this, and may raise on some paths.
         return lambda *a, **k: failures.unless_raised(lambda: _callee(function, unused)(*a, **k))

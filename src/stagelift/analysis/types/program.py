@@ -55,7 +55,10 @@ class Code:
 
     @functools.cached_property
     def graph(self) -> FlowGraph:
-        return FlowGraph(self.node)  # type: ignore[arg-type]
+        graph = FlowGraph(self.node)  # type: ignore[arg-type]
+        # Code that nothing leads to may follow a `with` that swallows an exception.
+        cut_off = any(not step.predecessors and step.role != "join" for step in graph.steps[1:-1])
+        return FlowGraph(self.node, swallowing=True) if cut_off else graph  # type: ignore[arg-type]
 
     @functools.cached_property
     def regions(self) -> Regions:
