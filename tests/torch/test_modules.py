@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from torch import nn
 import stagelift
 from tests.torch.support import Function, assert_agrees, compiled, decomposed, exported, in_onnx
 
+SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 UP = torch.tensor([[1.0, 2.0], [3.0, 5.0], [0.5, 4.0]])
 
 
@@ -91,7 +93,7 @@ class Tracker(nn.Module):
         return x + self.mean, before
 
 
-@pytest.mark.parametrize("stage", [exported, decomposed, compiled])
+@pytest.mark.parametrize("stage", [exported, SLOW(decomposed), compiled])
 def test_buffers_change_only_on_the_path_taken(stage):
     assert_agrees(nn.Sequential(Tracker()), UP, -UP, UP * 2, stage=stage)
 
@@ -114,20 +116,34 @@ def test_statistics_in_a_loop():
     assert_agrees(Repeated(), UP, UP / 9, stage=exported, gradients=True)
 
 
-@pytest.mark.parametrize("stage", [exported, decomposed, compiled])
-def test_no_grad_and_autocast(stage):
-    class Mixed(Gate):
-        def forward(self, x):
-            if x.sum() > 0:
-                with torch.no_grad():
-                    size = self.linear(x).norm()
-                with torch.autocast("cpu", torch.bfloat16):
-                    x = self.linear(x).float() * size
-            with torch.autocast("cpu", torch.bfloat16):
-                y = self.linear(x) if x.max() > 1 else self.linear(-x)
-            return x, y.float()
+class Frozen(Gate):
+    def forward(self, x):
+        if x.sum() > 0:
+            with torch.no_grad():
+                size = self.linear(x).norm()
+            x = self.linear(x) * size
+        return x
 
-    assert_agrees(Mixed(), UP, -UP, stage=stage, gradients=stage is exported)
+
+class HalfInside(Gate):
+    def forward(self, x):
+        if x.sum() > 0:
+            with torch.autocast("cpu", torch.bfloat16):
+                x = self.linear(x).float()
+        return x
+
+
+class HalfAround(Gate):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = self.linear(x) if x.max() > 1 else self.linear(-x)
+        return y.float()
+
+
+@pytest.mark.parametrize("stage", [exported, SLOW(decomposed), SLOW(compiled)])
+@pytest.mark.parametrize("kind", [Frozen, HalfInside, HalfAround])
+def test_no_grad_and_autocast(kind, stage):
+    assert_agrees(kind(), UP, -UP, stage=stage, gradients=stage is exported)
 
 
 def test_nodes_name_their_module():
@@ -149,6 +165,7 @@ def nested(x):
     return x
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_without_stagelift(tmp_path):
     program = torch.export.export(stagelift.convert(Function(nested)), (UP,))
     torch.export.save(program, tmp_path / "model.pt2")
