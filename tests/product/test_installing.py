@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+GIT_URL = "git+" + ROOT.as_uri().replace("://", "://localhost", 1)  # Older pips want a host.
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_with_no_framework(install, wheel, origin):
-    commands = install(wheel if origin == "wheel" else f"git+{ROOT.as_uri()}")
+    commands = install(wheel if origin == "wheel" else GIT_URL)
     assert 'pip install "stagelift[jax]"' in run(commands / "stagelift", "demo", status=2)
     Path("plain.py").write_text(PLAIN)
     assert run(commands / "python", "plain.py") == "computing\n2 2 3\n"
@@ -76,7 +77,7 @@ def test_with_no_framework(install, wheel, origin):
     ],
 )
 def test_the_demo_with_one_framework(install, wheel, extra, origin, tracer):
-    url = wheel if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel if origin == "wheel" else GIT_URL
     tested = ["torch==2.13.0"] if extra == "torch" else []
     output = run(install(f"stagelift[{extra}] @ {url}", *tested) / "stagelift", "demo")
     assert output.count(f"{tracer} rejects it") == output.count("agrees with eager") == 2
