@@ -6,7 +6,8 @@ import weakref
 import pytest
 
 from stagelift import EditError, SourceError, edit
-from stagelift.editing import Code, collector
+from stagelift.editing import Code
+from stagelift.source import collector
 from tests.editing.support import load, names, text, tree_of
 
 LOOP = """

@@ -14,7 +14,8 @@ from stagelift.editing.text import Text, bracketed, parse_expression
 from stagelift.errors import EditError
 from stagelift.source.versions import INTERPOLATED
 
-_CLOSED = (ast.Lambda, *INTERPOLATED, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CLOSED: tuple[type, ...] = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CLOSED += INTERPOLATED
 
 
 def expression_of(node: Node) -> Any:

@@ -44,7 +44,8 @@ def place(value: Any, placement: Placement | None) -> Any:
     if placement.parts and value.ndim:
         parts = ((None,) * value.ndim + placement.parts)[-value.ndim :]
         if parts != tuple(jax.typeof(value).sharding.spec):
-            value = jax.reshard(value, jax.NamedSharding(placement.mesh, jax.P(*parts)))
+            sharding = jax.NamedSharding(placement.mesh, jax.P(*parts))  # type: ignore[no-untyped-call]
+            value = jax.reshard(value, sharding)  # type: ignore[no-untyped-call]
     return vary(value, placement.varying)
 
 
