@@ -3,12 +3,15 @@
 import array
 import bisect
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import fractions
 import functools
 import hashlib
 import heapq
+import io
+import itertools
 import math
 import operator
 import random
@@ -282,3 +285,62 @@ def test_scipy():
     def program(xp, a):
         root = scipy.optimize.newton(lambda x: x * x - a, 1.0, tol=1e-5)
         return root, scipy.special.expit(a), np.dot([a, a], [1, 2])
+
+
+class Stack:
+    def __init__(self):
+        self.items = []
+
+    def __len__(self):
+        return len(self.items)
+
+
+def test_truth_by_length():
+    @agrees(1.0, -1.0)
+    def program(xp, x):
+        stack, handler = Stack(), None
+        if x > 0:
+            stack.items.append(x)
+            handler = abs
+        return 1 if stack else 0, not stack, len(stack or [1, 2]), callable(handler)
+
+
+def entries(x):
+    found = [Entry(x, 0)]
+    if x > 0:
+        found.append(Entry(x, 1))
+    return found
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: len(collections.deque(entries(x))),
+        lambda x: len(list(itertools.zip_longest(entries(x)))),
+        lambda x: len((*entries(x),)),
+        lambda x: entries(x) == [x],
+        lambda x: setattr(entries(x)[-1], "cost", 2.0),
+    ],
+)
+def test_list_of_traced_length_is_not_misread(use):
+    assert_refused(use, "length (depends on a traced value|is traced)")
+
+
+def test_last_trip_surely_returns():
+    @agrees(1.0, 3.0, 50.0)
+    def program(xp, x):
+        for depth, step in enumerate([abs, abs, abs]):
+            x = step(x) / 2
+            if x < 1 or depth == 2:
+                return x, depth
+        return []
+
+
+def test_print_that_the_program_redirects():
+    @agrees(1.0)
+    def program(xp, x):
+        with contextlib.redirect_stdout(io.StringIO()):
+            if x > 0:
+                print("hidden")
+        print("shown", x)
+        return x

@@ -36,16 +36,24 @@ def must_stage(*values: Any) -> bool:
     return bool(session.failures) or session.active() is not True or session.in_loop()
 
 
+def _is_console(file: Any) -> bool:
+    """Whether `file` is a standard stream that the converted code did not itself redirect."""
+    is_standard = file is sys.stdout or file is sys.stderr
+    return is_standard and any(file is stream for stream in current().console)
+
+
 def print_(*values: Any, **options: Any) -> None:
-    if options.get("file") not in (None, sys.stdout, sys.stderr):
+    file = sys.stdout if options.get("file") is None else options["file"]
+    if not _is_console(file):
+        options["file"] = file
         if not _is_deferred(options["file"], values):
             return builtins.print(*values, **options)
         _leave_to_host(options["file"])
     elif not must_stage(values, options):
         return builtins.print(*values, **options)
-    to_stderr = options.get("file") is sys.stderr
-    if options.get("file") in (sys.stdout, sys.stderr):
-        del options["file"]  # The streams may be redirected by the time the graph runs.
+    to_stderr = file is sys.stderr
+    if _is_console(file):
+        options.pop("file", None)  # The streams may be redirected by the time the graph runs.
 
     def emit(*values: Any, **options: Any) -> None:
         options.setdefault("file", sys.stderr if to_stderr else sys.stdout)
@@ -134,7 +142,7 @@ def untraceable(
     session, receiver = current(), getattr(function, "__self__", None)
     receiver = None if isinstance(receiver, type(sys)) else receiver
     name = getattr(function, "__qualname__", type(function).__name__)
-    is_stream = receiver is sys.stdout or receiver is sys.stderr
+    is_stream = _is_console(receiver)
     ordered = must_stage() if is_stream else id(untraceable) in session.on_host
     if not (ordered or _is_deferred(receiver, (arguments, options))):
         return function(*arguments, **options)

@@ -1,5 +1,6 @@
 """Lists of any length, on a back end that has list tensors (`Backend.list_spec`)."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from stagelift.runtime import branching, forms, layout, numbers, sequences
@@ -14,7 +15,15 @@ def grows(items: Any) -> bool:
 def element(segment: "forms.Segment", index: Tensor) -> Any:
     backend, specs = current().backend, layout.specs(segment.element)
     rows = map(backend.convert, (backend.take(b, index) for b in segment.buffers), specs)
-    return layout.build(segment.element, rows, layout.Origin("an item", here()))
+    # Each read makes new objects, so a write to one of them would be lost.
+    origin = layout.Origin("an item of a list whose length is traced", here())
+    return layout.build(segment.element, rows, origin, set(map(id, _nodes(segment.element))))
+
+
+def _nodes(form: "forms.Form") -> Iterator["forms.Form"]:
+    yield form
+    for child in form.forms if isinstance(form, forms.Options) else getattr(form, "children", ()):
+        yield from _nodes(child)
 
 
 def item(items: list[Any], index: Any) -> Any:

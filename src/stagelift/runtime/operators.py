@@ -35,12 +35,6 @@ def or_(value: Any, rest: Thunk) -> Any:
     return branching.short_circuit(value, rest, True)
 
 
-def if_(test: Any, then: Thunk, otherwise: Thunk) -> Any:
-    if type(test) is bool:
-        return then() if test else otherwise()
-    return branching.branch(branching.truth(test), then, otherwise)
-
-
 def is_undecided(value: Any) -> bool:
     """Whether the truth of `value` may depend on traced values."""
     return is_staged(value) or sequences.has_segment(value)

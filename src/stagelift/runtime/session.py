@@ -65,6 +65,7 @@ class Session:
         self.generators: dict[int, Any] = {}
         self.on_host: dict[int, tuple[object, Location | None]] = {}
         self.has_effects = False
+        self.console = sys.stdout, sys.stderr
         # Until then, no traced value can reach a callee. A global stream needs no call to do so.
         self.sees_tensors = bool(backend.streams)
         self.has_staged = False

@@ -354,6 +354,9 @@ def _call_as_is(
             return result
     if (twin := policy.python_twin(function)) and host.holds_staged(given, _NEARBY):
         return converted(twin)(*arguments, **options)
+    if owner is Owner.EXCLUDED and session.interpret_all and _reads_lists(function):
+        for items in filter(sequences.has_segment, given):
+            forms.Segment.used_whole(items)
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
     if owner is Owner.FRAMEWORK:
@@ -376,6 +379,23 @@ def _call_as_is(
     if getattr(function, "__name__", "") == "default_rng" and result is not (*given, None)[0]:
         effects.note_seeded(result)
     return result
+
+
+def _reads_lists(function: Any) -> bool:
+    """Whether code that is not converted would look at the items of a list that it is given."""
+    if isinstance(function, type):
+        return function.__module__ in ("builtins", "itertools", "collections", "array")
+    name = getattr(function, "__name__", "")
+    return name not in (
+        *_ONLY_KEEP,
+        "__new__",
+        "__setattr__",
+        "setdefault",
+        "get",
+        "id",
+        "copy",
+        "deepcopy",
+    )
 
 
 def _choice_in(values: Any) -> Any:

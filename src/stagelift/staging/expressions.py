@@ -196,7 +196,7 @@ class Rewriter:
             names = " ".join(str(self._name_of(node, op).value) for op in node.ops)
             later = map(self.thunk, node.comparators[1:])
             return hook("chained", node, ast.Constant(names, **at(node)), *first, *later)
-        displays = ast.Tuple in (type(node.left), type(node.comparators[0]))
+        displays = any(isinstance(n, ast.Tuple | ast.List) for n in (node.left, *node.comparators))
         if len(node.ops) > 1 or not (self.full or displays or kind in _RELATIONS):
             return self.inside(node)
         operands = self.visit(node.left), self.visit(node.comparators[0])
@@ -255,8 +255,9 @@ class Rewriter:
         return hook("slice", node, *map(self.visit, parts))
 
     def _Starred(self, node: ast.Starred) -> Any:
-        if self.full and type(node.ctx) is ast.Load:
-            return changed(node, value=hook("iterable", node, self.visit(node.value)))
+        if type(node.ctx) is ast.Load:
+            name = "iterable" if self.full else "spread_out"
+            return changed(node, value=hook(name, node, self.visit(node.value)))
         return self.inside(node)
 
     def _List(self, node: Any) -> Any:

@@ -55,14 +55,14 @@ def _hand_over(site: Site, value: Any = None) -> Handover:
 def test(value: Any, site: Site) -> Any:
     if value is True or value is False or type(value) in IMMUTABLE or local.session is None:
         return value
-    if local.session.sees_tensors and (method := protocols.in_python(value, "__bool__")):
-        value = method()
+    value = protocols.tested(value)
     if operators.is_undecided(value):
         raise _hand_over(site, value)
     return value
 
 
 def decided(value: Any) -> Any:
+    value = protocols.tested(value)
     if type(value) in IMMUTABLE or not operators.is_undecided(value):
         return value
     if type(known := protocols.truth(value)) is bool:
@@ -158,6 +158,11 @@ def watch(value: Any, holder: Any) -> Any:
     if local.session is not None and local.session.journal is not None:
         local.session.journal.watch(_slot(holder))
     return value
+
+
+def spread_out(value: Any) -> Any:
+    """`*value` in native code, which would take a list's segment for one element."""
+    return value if KEYS else protocols.iterable(value)
 
 
 def delegated(source: Any) -> Any:

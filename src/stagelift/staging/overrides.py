@@ -366,6 +366,11 @@ def _bool(value: Any) -> Any:
     return numbers.from_test(protocols.truth(value))
 
 
+@overrides(callable)
+def _callable(value: Any) -> Any:
+    return _on_each(value, callable)
+
+
 @overrides(abs)
 def _abs(value: Any) -> Any:
     return protocols.unary("abs", value)

@@ -23,6 +23,7 @@ from stagelift.staging import calls, overrides, policy
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MISSING = object()
+_NATIVE_TRUTH = frozenset({list, tuple, dict, set})
 
 
 def class_attribute(kind: type, name: str) -> Any:
@@ -53,9 +54,51 @@ def in_python(value: Any, name: str) -> Callable[..., Any] | None:
 def truth(value: Any) -> Any:
     if type(value) is bool:
         return value
-    if method := in_python(value, "__bool__"):
-        value = method()
-    return branching.truth(value)
+    return branching.truth(tested(value))
+
+
+def tested(value: Any) -> Any:
+    """What decides the truth of `value`: itself, or the result of its class's Python code."""
+    if type(value) in IMMUTABLE or local.session is None or not local.session.sees_tensors:
+        return value
+    if type(value) is choices.Choice:
+        if any(_truth_method(option) for _, option in choices.options_of(value)):
+            return choices.dispatch(value, lambda option: operators.as_bool(tested(option)))
+    method = _truth_method(value)
+    return operators.as_bool(method()) if method else value
+
+
+def _truth_method(value: Any) -> Callable[[], Any] | None:
+    if type(value) in _NATIVE_TRUTH:
+        return None
+    name = "__len__" if class_attribute(type(value), "__bool__") is None else "__bool__"
+    return in_python(value, name)
+
+
+def not_(value: Any) -> Any:
+    return not value if type(value) in IMMUTABLE else operators.not_(tested(value))
+
+
+def as_bool(value: Any) -> Any:
+    return value if type(value) is bool else operators.as_bool(tested(value))
+
+
+def if_(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    if type(test) is bool:
+        return then() if test else otherwise()
+    return branching.branch(truth(test), then, otherwise)
+
+
+def and_(value: Any, rest: Callable[[], Any]) -> Any:
+    if type(value) in IMMUTABLE or (test := tested(value)) is value:
+        return operators.and_(value, rest)
+    return branching.branch(branching.truth(test), rest, branching.constant(value))
+
+
+def or_(value: Any, rest: Callable[[], Any]) -> Any:
+    if type(value) in IMMUTABLE or (test := tested(value)) is value:
+        return operators.or_(value, rest)
+    return branching.branch(branching.truth(test), branching.constant(value), rest)
 
 
 def unary(name: str, value: Any) -> Any:
