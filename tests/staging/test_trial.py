@@ -344,3 +344,13 @@ def test_print_that_the_program_redirects():
                 print("hidden")
         print("shown", x)
         return x
+
+
+def test_numpy_array_that_changes_after_it_was_chosen():
+    def program(x):
+        ones = np.ones(2)
+        chosen = ones if x > 0 else np.zeros(2)
+        ones[0] = 7
+        return chosen
+
+    assert_refused(program, "another name on some paths only")

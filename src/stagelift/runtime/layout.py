@@ -11,7 +11,7 @@ from stagelift.errors import Location
 from stagelift.runtime import choices, containers, forms, growing, numbers, plain
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.journal import ABSENT, IMMUTABLE, Content, Journal, children, same_value
-from stagelift.runtime.session import Staged, current, refuse
+from stagelift.runtime.session import Staged, current, here, refuse
 
 _REMEMBERED = 32  # of the objects that a value may be, so that long chains stay linear
 Resolve = Callable[[Tensor], Tensor]
@@ -304,6 +304,12 @@ class Copy:
     content: list[Any]
     origin: Origin
 
+    def is_changed(self) -> bool:
+        if type(self.value) is np.ndarray:
+            return bool(self.value.tobytes() != self.content[0].tobytes())
+        now = Content(list, None, tuple(children(self.value)))
+        return not same_value(now, Content(list, None, tuple(self.content)))
+
 
 def note_merged(value: Any, sources: list["forms.Form"]) -> None:
     """Remember the objects that a merged array or container stands for."""
@@ -311,6 +317,9 @@ def note_merged(value: Any, sources: list["forms.Form"]) -> None:
     if type(value) in IMMUTABLE or isinstance(value, Staged | Content):
         return
     objects = [form.value for form in sources if type(form.value) not in IMMUTABLE]
+    for array in objects:
+        if type(array) is np.ndarray and array is not value and array.flags.writeable:
+            session.copies.append(Copy(array, [array.copy()], Origin("a value", here())))
     objects = [one for old in objects for one in session.merged.get(id(old), [old])]
     if all(old is not value for old in objects):
         session.merged[id(value)] = [value, *objects[:_REMEMBERED]]
@@ -318,8 +327,7 @@ def note_merged(value: Any, sources: list["forms.Form"]) -> None:
 
 def check_copies() -> None:
     for copy in current().copies:
-        now = Content(list, None, tuple(children(copy.value)))
-        if not same_value(now, Content(list, None, tuple(copy.content))):
+        if copy.is_changed():
             location = copy.origin.location
             raise refuse(
                 f"{copy.origin.label} is a {type(copy.value).__name__} that has another name on "
