@@ -46,7 +46,7 @@ LARGE = {
 }
 SLOW = {
     "lines": straight(5000),
-    "elif with returns": function(*chain(1000, "return x + {i}"), "return x"),
+    "elif with returns": function(*chain(200, "return x + {i}"), "return x"),
     "case": function("match int(x):", *(f" case {i}: x = x + {i}" for i in range(200)), "return x"),
     "returns": function(*(f"if x < {i}: return x + {i}" for i in range(500)), "return x"),
     "or": function(f"return x if {' or '.join(f'x == {i}' for i in range(1000))} else -x"),

@@ -225,6 +225,7 @@ _RECIPES = {
     "weakref.ReferenceType": Recipe(lambda reference: reference()),
     "weakref.WeakKeyDictionary": Recipe(dict),
     "weakref.WeakValueDictionary": Recipe(dict),
+    "itertools.count": Recipe(repr),  # Python 3.14 cannot pickle it.
     "logging.Logger": _BY_TYPE,
     "_io._IOBase": Recipe(_stream),
     "re.Pattern": _attributes("pattern", "flags"),
