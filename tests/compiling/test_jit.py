@@ -120,6 +120,20 @@ def test_changes_inside_objects_are_seen():
         same(jitted(X), function(X))
 
 
+def test_a_constant_array_counts_by_its_content(builds, looks):
+    jitted = jit(lambda x: x * table)
+    for table in (np.ones(3), np.ones(3), np.zeros(3), np.ones(3)):
+        same(jitted(X), X * table)
+    assert len(builds) == len(looks) == 2
+
+
+def test_an_attribute_of_a_jitted_helper_counts():
+    helper = jit(bump)
+    jitted = jit(lambda x: helper(x) * helper.scale)
+    for helper.scale in (2, 3):
+        same(jitted(X), bump(X) * helper.scale)
+
+
 def test_captured_arrays_are_inputs(builds, looks, monkeypatch):
     holder, rows = Box(X * 1), np.ones(3, np.float32)
 

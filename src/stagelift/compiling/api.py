@@ -98,6 +98,7 @@ class Jitted:
     """A function that `jit` has wrapped."""
 
     __wrapped__: Any
+    autograph_info__ = None  # tells TensorFlow's AutoGraph to leave it alone
 
     def __init__(self, function: Any, static: Static = frozenset()) -> None:
         is_function = type(function) is FunctionType

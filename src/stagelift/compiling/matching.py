@@ -88,6 +88,7 @@ class _Writer:
     def __init__(self, call: Call) -> None:
         self.call, self.walker = call, call.snapshot.walker
         self.inputs = set(map(id, call.inputs))
+        self.covered = self.walker.plain | set(map(id, self.walker.guards.volatile))
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self.names: dict[int, str] = {}  # by id: the variable that stands for an object
@@ -117,7 +118,7 @@ class _Writer:
             return not SCALARS.issuperset(map(type, value))
         if key in self.call.pinned or key not in self.walker.seen:
             return False
-        return kind in (list, dict, set) or key in self.inputs or key in self.walker.plain
+        return kind in (list, dict, set) or key in self.inputs or key in self.covered
 
     def match(self, found: str, value: Any, is_namespace: bool = False) -> None:
         """Test that the expression `found` gives a value that is as good as `value`."""

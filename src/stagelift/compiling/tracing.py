@@ -27,7 +27,7 @@ def converted(function: Any) -> Callable[..., Any]:
         return lambda module, /, *a, **k: _call_object(modules.entry_of(module), *a, **k)
     if type(function) is not FunctionType:
         return functools.partial(_call_object, function)
-    return api.convert(function)  # type: ignore[no-any-return]
+    return api.convert(function)
 
 
 @api.convert

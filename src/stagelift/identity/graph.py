@@ -261,8 +261,8 @@ class GraphWalker(LibraryWalker):
         self.emit("reference", rest, self._keywords(reference, None if rest else target))
         if target is MISSING or isinstance(target, Package):
             self.emit("unbound", name if Detail.NAMES in self.keep else None)
-        elif type(target) is FunctionType:
-            self.code(target, handed_out=not reference.called or bool(rest))
+        elif type(target) is FunctionType or without_own_wrappers(target) is not target:
+            self.code_or_value(target, handed_out=not reference.called or bool(rest))
             if rest and rest[0][:2] != "__" and without_own_wrappers(target) is not target:
                 own = self.guards.item(vars(target), rest[0])
                 self.part(f"an attribute of `{name}`", None if own is MISSING else own)
