@@ -6,7 +6,7 @@ import pytest
 
 from stagelift.backends.jax.backend import JaxBackend
 from stagelift.runtime import failures, host, journal, numbers
-from stagelift.staging import interpreter
+from stagelift.staging import api, interpreter  # noqa: F401  (`api` leads the import cycle)
 from tests.fuzz import campaign, compare, grammar, inference, reducer
 from tests.targets import all_targets
 from tests.targets.on_jax import Jit
