@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from stagelift.backends.torch import markers, operands, private, recording
@@ -31,6 +32,8 @@ class Updates(TorchFunctionMode):
             if getattr(function, "__name__", "") in _AUGMENTED:
                 arguments = _unshared(arguments[0]), *arguments[1:]
                 session.blurred[id(arguments[0])] = arguments[0]
+        if function is torch.Tensor.__deepcopy__:  # It would ask a fake tensor for its memory.
+            return arguments[0].detach().clone()
         if Number in types:
             return operands.call(function, *private.map_leaves(_operand, (arguments, options)))
         return function(*arguments, **options)
