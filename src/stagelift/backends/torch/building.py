@@ -171,7 +171,7 @@ def _packaged(graph: Any, examples: Tensors) -> bytes:
 
 def _driven(graph: Any) -> executables.Driven:
     """AOTInductor cannot keep a loop's trips, so there Python drives the compiled kernels."""
-    found = []
+    found: list[Any] = []
 
     def keep(*arguments: Any, **options: Any) -> Any:
         found.append(compile_fx_inner(*arguments, **options))
