@@ -126,7 +126,7 @@ class _Program:
             ends = [node.meta["val"] for node in results]
             seeds = [torch.zeros(end.shape, dtype=end.dtype, device=end.device) for end in ends]
             backward = self._compiled_backward([*self.examples, *seeds]) if seeds else None
-        forward = _packaged(_traced(self.forward, self.examples), self.examples)
+        forward = _compiled(_traced(self.forward, self.examples), self.examples)
         flags = self.has_gradient, self.gets_gradient, self.is_random
         return executables.Saved(forward, self.written, backward, *flags)
 
@@ -141,8 +141,7 @@ class _Program:
                 )
             node.update_arg(0, hosting.register(lambda *arrays: ()))
             node.graph.owning_module.recompile()
-        keeps_trips = any("stack_output" in str(node.target) for node in _nodes(graph))
-        return _driven(graph) if keeps_trips else _packaged(graph, examples)
+        return _compiled(graph, examples)
 
 
 def _example(tensor: Any) -> Any:
@@ -158,6 +157,13 @@ def _traced(function: Callable[..., Tensors], examples: Tensors) -> Any:
         )
 
 
+def _compiled(graph: Any, examples: Tensors) -> bytes | executables.Driven:
+    """AOTInductor can neither keep a loop's trips for a gradient nor make our host calls."""
+    nodes = _nodes(graph)
+    needs_python = any("stack_output" in str(n.target) or _is_host_call(n) for n in nodes)
+    return _driven(graph) if needs_python else _packaged(graph, examples)
+
+
 def _packaged(graph: Any, examples: Tensors) -> bytes:
     with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about PyTorch's own code
@@ -170,7 +176,6 @@ def _packaged(graph: Any, examples: Tensors) -> bytes:
 
 
 def _driven(graph: Any) -> executables.Driven:
-    """AOTInductor cannot keep a loop's trips, so there Python drives the compiled kernels."""
     found: list[Any] = []
 
     def keep(*arguments: Any, **options: Any) -> Any:

@@ -23,7 +23,7 @@ class Driven(NamedTuple):
 class Saved(NamedTuple):
     """The forward program gives the outputs, then the new content of each input in `written`."""
 
-    forward: bytes
+    forward: bytes | Driven
     written: list[int]
     # The backward one takes the inputs, and the gradient of each output that `has_gradient`.
     backward: bytes | Driven | None
@@ -120,7 +120,7 @@ def _loaded(package: bytes | Driven) -> Callable[[Sequence[Any]], list[Any]]:
 
         module: Any = PyCodeCache.load(package.source)
         vars(module).update(package.constants)
-        return module.call  # type: ignore[no-any-return]
+        return lambda inputs: list(module.call(list(inputs)))
     with tempfile.TemporaryDirectory() as folder:
         with open(path := os.path.join(folder, "program.pt2"), "wb") as file:
             file.write(package)
