@@ -61,7 +61,7 @@ PLANTED = {
     ),
     "promoted numbers add wrongly": (
         "value",
-        lambda patch: patch.setitem(numbers._ARITHMETIC, "add", "subtract"),
+        lambda patch: patch.setitem(numbers.ARITHMETIC, "add", "subtract"),
     ),
     "failures are forgotten": (
         "error",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stagelift.runtime import (
+    arithmetic,
     branching,
     choices,
     containers,
@@ -189,7 +190,7 @@ def _cut_windows(tensor: Tensor, key: Any) -> tuple[Tensor, Any]:
     shape = session.backend.spec(tensor).shape
     for i, axis in _axes(parts, len(shape)):
         part = parts[i]
-        size = numbers.distance(part.start, part.stop) if type(part) is slice else None
+        size = arithmetic.distance(part.start, part.stop) if type(part) is slice else None
         if size is None or part.step is not None or not 0 < size <= shape[axis]:
             continue
         outside = either(branching.truth(part.start < 0), branching.truth(part.stop > shape[axis]))

@@ -1,37 +1,26 @@
 """What a call in converted code goes to."""
 
 import copy
-import dis
 import inspect
 import logging
-import operator
 import warnings
 import weakref
-from collections.abc import Callable
 from functools import cache, partial
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
-
-import numpy as np
 
 from stagelift.errors import SourceError
 from stagelift.runtime import (
-    branching,
     choices,
-    containers,
     effects,
     failures,
-    forms,
     host,
-    mathematics,
     numbers,
-    sequences,
 )
-from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
-from stagelift.runtime.session import Staged, current, is_staged, local
+from stagelift.runtime.session import current, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
-from stagelift.staging import api, hooks, overrides, policy, prelude, protocols
+from stagelift.staging import api, hooks, overrides, policy, prelude, protocols, unconverted
 from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
@@ -43,8 +32,7 @@ _MAY_TAKE_TRACED = frozenset(
 )
 _QUIET_MODULES = frozenset({"builtins", "math", "_operator", "itertools", "_heapq", "_bisect"})
 _CACHED = type(cache(abs))
-_ONLY_KEEP = frozenset({"append", "__init__"})  # these neither call nor advance their arguments
-_NEARBY = 300  # how many objects around a library call's arguments are searched
+NEARBY = 300  # how many objects around a library call's arguments are searched
 
 
 def code_for(function: FunctionType, interpreted: bool) -> CodeType:
@@ -169,12 +157,12 @@ def _resolve(function: Any, unused: bool) -> Any:
     if method := effects.of_global_generator(function):
         return partial(effects.draw, method)
     special = kind is BuiltinFunctionType and _by_receiver(function)
-    return special or _as_is(function, policy.owner_of_native(function), unused)
+    return special or unconverted.as_is(function, policy.owner_of_native(function), unused)
 
 
 def _call_cached(cached: Any, /, *arguments: Any, **options: Any) -> Any:
     """A traced value is no key, and a region's result must not outlive it in the cache."""
-    bypass = current().journal is not None or host.holds_staged((arguments, options), _NEARBY)
+    bypass = current().journal is not None or host.holds_staged((arguments, options), NEARBY)
     return (callee(cached.__wrapped__) if bypass else cached)(*arguments, **options)
 
 
@@ -194,7 +182,10 @@ def _by_receiver(method: Any) -> Any:
 
 def _has_own_source(generator: type) -> bool:
     """Whether a subclass of `random.Random` makes its bits in the user's code, as from a key."""
-    return any(_is_users_function(getattr(generator, n, None)) for n in ("random", "getrandbits"))
+    return any(
+        unconverted.is_users_function(getattr(generator, n, None))
+        for n in ("random", "getrandbits")
+    )
 
 
 def _python_values(tensor: Any, method: str, *index: Any) -> Any:
@@ -209,7 +200,7 @@ def _method(method: MethodType, unused: bool) -> Any:
     if type(function) is FunctionType and not api.is_wrapper(function):
         owner = policy.owner_of_function(function)
         if owner not in (Owner.USER, Owner.LIBRARY):
-            return _as_is(method, owner, unused)
+            return unconverted.as_is(method, owner, unused)
     return MethodType(callee(function, unused), method.__self__)
 
 
@@ -221,9 +212,9 @@ def _function(function: FunctionType, unused: bool) -> Any:
     if owner is Owner.USER:
         return _converted_if_possible(function, keep=True)
     if owner is not Owner.LIBRARY:
-        return _as_is(function, owner, unused)
+        return unconverted.as_is(function, owner, unused)
     if not session.sees_tensors:
-        return rewrapped(function) if "__wrapped__" in vars(function) else function
+        return unconverted.rewrapped(function) if "__wrapped__" in vars(function) else function
     if function.__module__ == "logging" and function.__qualname__ in effects.LEVELS:
         return partial(effects.log, logging.root, function.__name__)
     return partial(_call_library, function)
@@ -234,7 +225,7 @@ def _converted_if_possible(function: FunctionType, keep: bool = False) -> Any:
     try:
         result = converted(function)
     except SourceError:
-        return _as_is(function, Owner.EXCLUDED, False)
+        return unconverted.as_is(function, Owner.EXCLUDED, False)
     if keep and local.callees is session.callees:
         key, known = id(function), session.callees
         known[key] = result
@@ -244,19 +235,21 @@ def _converted_if_possible(function: FunctionType, keep: bool = False) -> Any:
 
 def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
     given = (*arguments, *options.values())
-    reached = host.holds_staged((*given, function), _NEARBY)
+    reached = host.holds_staged((*given, function), NEARBY)
     if not reached and current().journal is not None:
-        reached = not policy.is_standard(function) or any(map(_is_users_function, given))
+        reached = not policy.is_standard(function) or any(map(unconverted.is_users_function, given))
         # Its containers keep their items deeper down than a call as it is would be watched.
         reached |= function.__module__ == "collections" and "." in function.__qualname__
     if function is copy.deepcopy and len(given) == 1:
         return _deep_copy(*given)
     if reached and function.__module__ == "statistics" and function.__name__ in prelude.EXACT:
-        if host.holds_staged(given, _NEARBY):
+        if host.holds_staged(given, NEARBY):
             return converted(getattr(prelude, function.__name__))(*arguments, **options)
     if reached and function.__module__ != "copy":
         return _converted_if_possible(function)(*arguments, **options)
-    return _call_as_is(rewrapped(function), Owner.EXCLUDED, False, *arguments, **options)
+    return unconverted.call_as_is(
+        unconverted.rewrapped(function), Owner.EXCLUDED, False, *arguments, **options
+    )
 
 
 def _deep_copy(value: Any) -> Any:
@@ -281,7 +274,7 @@ def _constructor(cls: type) -> Any:
         session.interpret_all = hooks.overloads(cls)
     wanted = Owner.USER in owners or (Owner.LIBRARY in owners and session.sees_tensors)
     if not wanted or protocols.class_attribute(type(cls), "__call__") is not vars(type)["__call__"]:
-        return _as_is(cls, policy.owner_of_native(cls), False)
+        return unconverted.as_is(cls, policy.owner_of_native(cls), False)
     return partial(_construct, cls)
 
 
@@ -315,219 +308,3 @@ def _initializer(instance: Any) -> Any:
         callee(instance.__post_init__)()
 
     return initialize
-
-
-def _as_is(function: Any, owner: Owner, unused: bool) -> Any:
-    session = current()
-    session.sees_tensors |= owner is Owner.FRAMEWORK
-    if owner is Owner.WORLD:
-        local.world_calls.add(getattr(function, "__name__", ""))
-    if owner is Owner.OURS or (not session.sees_tensors and owner is not Owner.NUMPY):
-        return function
-    return partial(_call_as_is, function, owner, unused)
-
-
-def _call_as_is(
-    function: Any, owner: Owner, unused: bool, /, *arguments: Any, **options: Any
-) -> Any:
-    session, receiver = current(), getattr(function, "__self__", None)
-    given = (*arguments, *options.values())
-    if owner is Owner.WORLD:
-        return effects.untraceable(function, arguments, options, unused)
-    if type(receiver) is choices.Choice and type(function) is MethodType:
-
-        def on_option(option: Any) -> Any:
-            method = MethodType(function.__func__, option)
-            return _call_as_is(method, owner, unused, *arguments, **options)
-
-        return choices.dispatch(receiver, on_option)
-    if owner is not Owner.EXCLUDED and (choice := _choice_in(given)) is not None:
-
-        def with_option(option: Any) -> Any:
-            chosen, named = _mapped((arguments, options), lambda v: option if v is choice else v)
-            return _call_as_is(function, owner, unused, *chosen, **named)
-
-        return choices.dispatch(choice, with_option)
-    if type(function) is BuiltinFunctionType and isinstance(receiver, list | tuple | dict | str):
-        result = overrides.container_method(function, *arguments, **options)
-        if result is not NotImplemented:
-            return result
-    if (twin := policy.python_twin(function)) and host.holds_staged(given, _NEARBY):
-        return converted(twin)(*arguments, **options)
-    if owner is Owner.EXCLUDED and session.interpret_all and _reads_lists(function):
-        for items in filter(sequences.has_segment, given):
-            forms.Segment.used_whole(items)
-    if session.journal is not None:
-        _prepare_for_writes(function, (receiver, *given), owner)
-    if owner is Owner.FRAMEWORK:
-        if arguments and _is_callable_object(arguments[0]) and session.backend.transforms(function):
-            arguments = api.wrap(arguments[0], True), *arguments[1:]
-        arguments, options = _mapped((arguments, options), _for_framework)
-        return session.backend.call(adapted(function), arguments, options)
-    if owner is Owner.NUMPY and host.holds_staged(given, _NEARBY):
-        try:
-            return mathematics.numpy_call(function, *_mapped((arguments, options), _for_framework))
-        except NotImplementedError:
-            raise mathematics.unmapped(f"numpy.{getattr(function, '__name__', '')}") from None
-    if (
-        session.has_staged
-        and getattr(function, "__module__", None) == "math"
-        and any(map(is_staged, given))
-    ):
-        raise mathematics.unmapped(f"math.{function.__name__}")
-    result = function(*arguments, **options)
-    if getattr(function, "__name__", "") == "default_rng" and result is not (*given, None)[0]:
-        effects.note_seeded(result)
-    return result
-
-
-def _reads_lists(function: Any) -> bool:
-    """Whether code that is not converted would look at the items of a list that it is given."""
-    if isinstance(function, type):
-        return function.__module__ in ("builtins", "itertools", "collections", "array")
-    name = getattr(function, "__name__", "")
-    return name not in (
-        *_ONLY_KEEP,
-        "__new__",
-        "__setattr__",
-        "setdefault",
-        "get",
-        "id",
-        "copy",
-        "deepcopy",
-    )
-
-
-def _choice_in(values: Any) -> Any:
-    if not current().has_staged:
-        return None
-    found: list[Any] = []
-    _mapped(values, lambda value: found.append(value) if type(value) is choices.Choice else value)
-    return found[0] if found else None
-
-
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    """`value` with `function` applied to its leaves. A container that stays alike stays itself."""
-    if not isinstance(value, tuple | list | dict) or not (parts := containers.split(value)):
-        return function(value)
-    inside = [_mapped(child, function) for child in parts.children]
-    same = all(new is old for new, old in zip(inside, parts.children, strict=True))
-    return value if same else parts.rebuild(inside)
-
-
-def _for_framework(value: Any) -> Any:
-    kind = type(value)
-    if kind is numbers.Number:
-        return value.operand()
-    if kind is forms.Segment and not (value.grows or current().backend.takes_segments):
-        value.used_whole()
-    if kind is overrides.Visitor:
-        return list(value)
-    if _is_users_function(value):
-        return api.convert(value)
-    return adapted(value) if callable(value) and not isinstance(value, type) else value
-
-
-def _is_callable_object(value: Any) -> bool:
-    call = protocols.class_attribute(type(value), "__call__")
-    return type(call) is FunctionType and (_is_users_function(call) or "__wrapped__" in vars(call))
-
-
-def _is_users_function(value: Any) -> bool:
-    while type(value) in (partial, MethodType):
-        value = value.func if type(value) is partial else value.__func__
-    return type(value) is FunctionType and policy.owner_of_function(value) is Owner.USER
-
-
-def adapted(function: Any) -> Any:
-    """One of the framework's callables, made to convert the user's code that it wraps."""
-    if type(function) is MethodType and type(function.__func__) is FunctionType:
-        inner = rewrapped(function.__func__)
-        function = function if inner is function.__func__ else MethodType(inner, function.__self__)
-    elif type(function) is FunctionType:
-        function = rewrapped(function)
-    return current().backend.adapt(function, _for_framework)
-
-
-def rewrapped(wrapper: FunctionType) -> FunctionType:
-    """A decorator's wrapper, around the converted form of the function that it wraps."""
-    if "__wrapped__" not in vars(wrapper) or current().backend.excludes(wrapper):
-        return wrapper
-    result: FunctionType = _leading_to(inspect.unwrap(wrapper), wrapper, depth=6)
-    return result
-
-
-def _leading_to(root: Any, value: Any, depth: int) -> Any:
-    """`value`, rebuilt so that the closures that lead from it to `root` convert that."""
-    if not callable(value) or api.is_wrapper(value):
-        return value
-    if value is root or _is_users_function(value) or type(value) is not FunctionType:
-        return _for_framework(value) if inspect.unwrap(value) is root else value
-    cells = value.__closure__ if depth and value.__closure__ else ()
-    held = [CellSlot(cell, None, "").get() for cell in cells]
-    inner = [_leading_to(root, old, depth - 1) for old in held]
-    if all(map(operator.is_, held, inner)):
-        return value
-    parts = zip(cells, held, inner, strict=True)
-    closure = tuple(cell if new is old else CellType(new) for cell, old, new in parts)
-    result = with_code(value, value.__code__, closure)
-    vars(result).update(vars(value))
-    return result
-
-
-def touch_state(value: Any) -> None:
-    """Call before code that is not converted may change `value`, or the state that it owns."""
-    if current().journal is not None:
-        for part in (value, *current().backend.state_of(value)):
-            branching.touch(part)
-
-
-def _watch_variables(function: Any) -> list[Any]:
-    """Watch the variables that an unconverted function can assign, and give what it can reach."""
-    if type(function) is not FunctionType:
-        parts = list(host.inside(function))
-        inner = [v for part in parts if _is_users_function(part) for v in _watch_variables(part)]
-        return parts + inner
-    journal, code = current().journal, function.__code__
-    assert journal is not None
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        journal.watch(CellSlot(cell, None, f"`{name}`"))
-    for instruction in dis.get_instructions(function):
-        if instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            name = instruction.argval
-            journal.watch(EntrySlot(function.__globals__, name, f"`{name}`"))
-    return [*host.inside(function), *map(function.__globals__.get, code.co_names)]
-
-
-def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> None:
-    """Code that is not converted announces no writes, so all that it is given is watched."""
-    session = current()
-    assert session.journal is not None
-    python = getattr(function, "__func__", function)
-    if type(python) is FunctionType and session.backend.excludes(python):
-        python = inspect.unwrap(python)
-    if owner in (Owner.EXCLUDED, Owner.NUMPY):
-        is_python = type(python) is FunctionType and owner is Owner.EXCLUDED
-        called = [value for value in given if _is_users_function(value)]
-        if getattr(function, "__name__", "") in _ONLY_KEEP:
-            called = []
-        if is_python and not policy.is_standard(python):
-            called.append(python)
-        given += tuple(value for one in called for value in _watch_variables(one))
-        if is_python or called:
-            given += tuple(
-                child for value in given if not callable(value) for child in host.inside(value)
-            )
-    for value in given:
-        if type(value) in IMMUTABLE or isinstance(value, Staged | type | type(np) | FunctionType):
-            continue
-        if owner is Owner.FRAMEWORK and session.backend.manages(value):
-            continue
-        if (
-            hasattr(type(value), "__next__")
-            and owner is Owner.EXCLUDED
-            and type(python) is not FunctionType
-        ):
-            if getattr(function, "__name__", "") not in _ONLY_KEEP:
-                sequences.iterable(value)
-        touch_state(value)

@@ -21,7 +21,16 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
-from stagelift.staging import calls, handlers, interpreter, loops, overrides, policy, protocols
+from stagelift.staging import (
+    calls,
+    handlers,
+    inspections,  # noqa: F401 (registers its stand-ins)
+    interpreter,
+    iterables,
+    loops,
+    policy,
+    protocols,
+)
 from stagelift.staging.plan import Handover, Plan, Site
 
 _GLANCE = 64  # how many objects a quick look for traced values takes in
@@ -42,7 +51,7 @@ def find(name: str, sites: Sequence[Site] = ()) -> Any:
 
 @functools.cache
 def _named(name: str) -> Any:
-    homes = sys.modules[__name__], protocols, operators, calls, overrides, interpreter, handlers
+    homes = sys.modules[__name__], protocols, operators, calls, iterables, interpreter, handlers
     return next(getattr(home, name) for home in (*homes, choices, builtins) if hasattr(home, name))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stagelift.runtime import branching, choices, forms, numbers, operators, regions, sequences
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import negate
-from stagelift.staging import chains, overrides, protocols
+from stagelift.staging import chains, inspections, protocols
 from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
 from stagelift.staging.frame import Live
 
@@ -97,7 +97,7 @@ def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
         forms.Segment.used_whole(value)
     children = [*pattern.patterns, *getattr(pattern, "kwd_patterns", ())]
     if type(value) is numbers.Number and type(pattern) is ast.MatchClass:
-        fits = overrides.isinstance_(value, frame.value(pattern.cls))
+        fits = inspections.isinstance_(value, frame.value(pattern.cls))
         parts = [value] * len(children) if fits else None
     else:
         parts = frame.leaf(pattern, lambda rewriter: _one_level(rewriter, pattern), value)

@@ -19,7 +19,7 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, attributes
 from stagelift.runtime.session import Staged, is_staged, local
-from stagelift.staging import calls, overrides, policy
+from stagelift.staging import calls, iterables, policy, unconverted
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MISSING = object()
@@ -252,7 +252,7 @@ def in_(item: Any, container: Any) -> Any:
         if not hasattr(container, "__contains__") and not is_staged(container):
             container = iterable(container)
             if host.holds_staged(item):
-                return overrides.each(container, lambda other: binary("eq", other, item))
+                return iterables.each(container, lambda other: binary("eq", other, item))
     return operators.in_(item, container)
 
 
@@ -275,7 +275,7 @@ def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
         return calls.callee(accessor)(value, *given)  # type: ignore[no-any-return]
     if found is not None and (setter := _users(found, "__set__" if given else "__delete__")):
         return setter(value, *given)  # type: ignore[no-any-return]
-    calls.touch_state(value)
+    unconverted.touch_state(value)
     return setattr(value, name, new) if given else delattr(value, name)
 
 

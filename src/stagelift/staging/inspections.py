@@ -1,0 +1,188 @@
+"""Builtins and library functions that look at one value, for traced values."""
+
+import builtins
+import functools
+import math
+import operator
+from typing import Any
+
+from stagelift.runtime import (
+    choices,
+    effects,
+    failures,
+    host,
+    indexing,
+    mathematics,
+    numbers,
+    operators,
+    sequences,
+    tables,
+    text,
+)
+from stagelift.runtime.journal import UNBOUND
+from stagelift.runtime.numbers import Number
+from stagelift.runtime.session import is_staged, local
+from stagelift.staging import calls, iterables, prelude, protocols
+from stagelift.staging.overrides import OVERRIDES, overrides
+
+
+def _length(value: Any) -> Any:
+    session = local.session
+    if session is None or not session.sees_tensors:
+        return len(value)
+    if type(value) in (list, tuple, dict, str) and not session.interpret_all:
+        return len(value)
+    if (size := session.backend.on_symbols(len, (value,))) is not NotImplemented:
+        return size
+    method = protocols.in_python(value, "__len__")
+    return method() if method else sequences.length(value)
+
+
+@overrides(bool)
+def _bool(value: Any) -> Any:
+    return numbers.from_test(protocols.truth(value))
+
+
+@overrides(callable)
+def _callable(value: Any) -> Any:
+    return iterables.on_each(value, callable)
+
+
+@overrides(abs)
+def _abs(value: Any) -> Any:
+    return protocols.unary("abs", value)
+
+
+@overrides(int, float, round, operator.index)
+def _cast(original: Any, value: Any, *rest: Any, **options: Any) -> Any:
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: _cast(original, option, *rest, **options))
+    if method := protocols.in_python(value, f"__{original.__name__}__"):
+        return method(*rest, *options.values())
+    if not is_staged(value):
+        return original(value, *rest, **options)
+    if type(value) is Number and value.table and not options and original is not operator.index:
+        return tables.exactly(original, (value, *rest), lambda: round(value, *rest), False)
+    if original is round:
+        digits = (*rest, *options.values(), None)[0]
+        if type(value) is Number or digits is not None:
+            return round(value, digits)
+        return round(numbers.scalar_of(value))
+    if original is operator.index:
+        return indexing.as_index(value)
+    number = mathematics.as_number(value)
+    return mathematics.as_float(number) if original is float else _exactly_int(number)
+
+
+def _exactly_int(number: Number) -> Number:
+    whole = numbers.to_int(number, "trunc")
+    return Number(whole.tensor, int, whole.bounds)
+
+
+@overrides(pow)
+def _power(base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return protocols.binary("pow", base, exp)
+    if not any(map(is_staged, (base, exp, mod))):
+        return pow(base, exp, mod)
+    return calls.converted(prelude.modular_power)(*map(indexing.as_index, (base, exp, mod)))
+
+
+@overrides(math.gcd, math.lcm, math.comb, math.perm, math.factorial, math.isqrt)
+def _on_integers(original: Any, *values: Any) -> Any:
+    if not any(map(is_staged, values)):
+        return original(*values)
+    name = "perm" if original is math.factorial else original.__name__
+    function, given = calls.converted(getattr(prelude, name)), map(indexing.as_index, values)
+    if original in (math.gcd, math.lcm):
+        return functools.reduce(function, given, original())
+    return function(*given)
+
+
+@overrides(math.isclose)
+def _isclose(a: Any, b: Any, **tolerances: Any) -> Any:
+    if not host.holds_staged((a, b, tolerances)):
+        return math.isclose(a, b, **tolerances)
+    return calls.converted(prelude.isclose)(
+        mathematics.as_float(a), mathematics.as_float(b), **tolerances
+    )
+
+
+def isinstance_(value: Any, kinds: Any) -> Any:
+    kind = type(value)
+    if kind is choices.Choice:
+        return choices.dispatch(value, lambda option: isinstance_(option, kinds))
+    if kind is Number:
+        narrower = numbers.KINDS[1 : numbers.KINDS.index(value.kind)] if value.mixed else ()
+        answers = {isinstance(each(), kinds) for each in (value.kind, *narrower)}
+        if len(answers) > 1 or (value.mixed and kinds is bool):
+            operators.check_kind(value)
+        return answers.pop()
+    if kind is sequences.Range:
+        return issubclass(range, kinds)
+    return isinstance(value, kinds)
+
+
+@overrides(type)
+def _type(value: Any, *rest: Any, **options: Any) -> Any:
+    if rest:
+        return type(value, *rest, **options)
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, _type)
+    operators.check_kind(value)
+    if type(value) is Number:
+        return value.kind
+    return {sequences.Range: range, text.Text: str}.get(type(value), type(value))
+
+
+@overrides(str, repr, format, ascii)
+def _text(original: Any, *arguments: Any, **options: Any) -> Any:
+    if host.holds_staged(arguments):
+        return text.defer(original, *arguments)
+    return original(*arguments, **options)
+
+
+@overrides(getattr, hasattr)
+def _getattr(original: Any, value: Any, name: Any, *default: Any) -> Any:
+    if type(name) is choices.Choice:
+        return choices.dispatch(name, lambda option: _getattr(original, value, option, *default))
+    if type(value) is choices.Choice:
+        return choices.dispatch(value, lambda option: _getattr(original, option, name, *default))
+    if original is getattr and not default:
+        return protocols.attribute(value, name)
+    found = getattr(value, name, UNBOUND)
+
+    def answer(option: Any) -> Any:
+        if original is hasattr:
+            return option is not UNBOUND
+        return default[0] if option is UNBOUND else option
+
+    return (
+        choices.dispatch(found, answer, False) if type(found) is choices.Choice else answer(found)
+    )
+
+
+@overrides(setattr)
+def _setattr(value: Any, name: str, new: Any) -> None:
+    failures.unless_raised(lambda: protocols.set_attribute(value, name, new))
+
+
+@overrides(*mathematics.MATH)
+def _math(original: Any, *arguments: Any) -> Any:
+    if choices.Choice in map(type, arguments):
+        return choices.spread(functools.partial(_math, original), arguments)
+    traced = host.holds_staged(arguments, 50)
+    if not traced:
+        return original(*arguments)
+    staged = functools.partial(mathematics.MATH[original], *arguments)
+    return tables.exactly(original, arguments, staged, False)
+
+
+def _print(*values: Any, **options: Any) -> None:
+    failures.unless_raised(lambda: effects.print_(*values, **options))
+
+
+OVERRIDES |= {len: _length, isinstance: isinstance_, builtins.print: _print}
+OVERRIDES |= {operator.getitem: lambda container, key: protocols.getitem(container, key)}
+OVERRIDES |= {operator.not_: operators.not_, operator.truth: operators.as_bool}
+OVERRIDES |= {operator.is_: operators.is_, operator.is_not: operators.is_not}
