@@ -1,5 +1,7 @@
 """Python's binary operators on promoted numbers, with its errors and without wrapping."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import operator

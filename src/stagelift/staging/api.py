@@ -54,7 +54,8 @@ def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
     vars(converted)["autograph_info__"] = None  # tells TensorFlow's AutoGraph to leave it alone
     vars(converted)["__shipment__"] = Shipment(function)
     # `torch.compile` keeps its graphs and its limit on recompiling by code object and name.
-    converted.__code__ = converted.__code__.replace(co_name=converted.__name__)
+    named: Any = converted
+    named.__code__ = named.__code__.replace(co_name=named.__name__)
     return converted
 
 

@@ -101,7 +101,7 @@ class Interpreter(Frame):
         if slots and self.session.catchers and (targets := _targets(node)):
             # The value may raise on some paths, which then keep what the targets hold.
             value = self.leaf((node, "new value"), lambda rewriter: _new_value(rewriter, node))
-            return self.then(node, lambda: [self.assign(target, value) for target in targets])
+            return self.then(node, lambda: list(map(self.assign, targets, [value] * len(targets))))
         self.leaf(node, lambda rewriter: [rewriter.visit(node)])
         return None
 
