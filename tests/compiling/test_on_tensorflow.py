@@ -50,7 +50,7 @@ def test_module_and_an_outer_function():
     assert module.trips == 9
 
 
-def test_keras_weights_are_inputs(builds):
+def test_keras_weights_are_inputs(builds, looks):
     layer = keras.layers.Dense(2)
     layer.build((None, 3))
     jitted = jit(layer)
@@ -58,6 +58,9 @@ def test_keras_weights_are_inputs(builds):
         np.testing.assert_allclose(jitted(X[None]), layer(X[None]), rtol=1e-6)
         layer.kernel.assign(layer.kernel + 1)
     assert len(builds) == 1
+    looks.clear()
+    jitted(X[None])
+    assert not looks
     layer.activation = keras.activations.sigmoid
     np.testing.assert_allclose(jitted(X[None]), layer(X[None]), rtol=1e-6)
 

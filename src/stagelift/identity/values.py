@@ -34,7 +34,10 @@ _PLAIN_STATE = (
     *("builtins", "dataclasses", "torch.nn.modules.module"),
     *("flax.nnx.pytreelib", "flax.nnx.variablelib"),
 )
-_UNCHANGING = ("datetime", "fractions", "uuid", "zoneinfo", "operator", "jaxlib._jax.pytree")
+_UNCHANGING = (
+    *("datetime", "fractions", "uuid", "zoneinfo", "operator", "inspect"),
+    "jaxlib._jax.pytree",
+)
 _LAYOUT = ("__dict__", "__weakref__", "offset__")
 _SKETCH_STEPS = 64
 
