@@ -210,3 +210,17 @@ def test_a_print_of_python_values_waits_for_an_earlier_check(host, agrees):
         assert x > 0
         print("checked")
         return x
+
+
+def test_a_loop_that_only_a_traced_error_ends(target):
+    def program(xp, x):
+        running = True
+        if x > 0:
+            while running:
+                x = x / 2
+                assert x > 1
+        return x
+
+    graph = stage(target, program, (-1.0,))
+    assert outcome(target, graph, (-1.0,)).values == [-1.0]
+    assert outcome(target, graph, (9.0,)).error is not None

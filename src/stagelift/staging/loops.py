@@ -33,6 +33,7 @@ ROLL_ROWS_FROM = 4  # `Backend.roll_from`, where the framework's users expect a 
 GROW_FROM = 256  # trips from which such a loop is staged even if that makes a list's length traced
 STACK_FROM = 9  # trips from which it pays to index a list or an array, rather than unroll
 MAX_UNROLLED = 2000  # trips after a traced exit, from an iterator of unknown length
+MAX_CHECKED_TRIPS = 100  # Python trips of a `while` that may each raise on a traced path
 _END = object()
 
 
@@ -226,9 +227,16 @@ class While(_Statement):
                 if self.attempt(lambda: self.stage(self._trip, True, None)):
                     return
                 self.counts = False
+        region, checked = self.session.regions[-1], 0
         while go is True:
             self.trips += 1
-            go = self._trip()
+            failure, go = region.failure, self._trip()
+            checked += region.failure is not failure
+            # Perhaps only a traced error ever ends it.
+            if go is True and checked == MAX_CHECKED_TRIPS:
+                if self.attempt(lambda: self.stage(self._trip, True, None)):
+                    return
+                checked += 1
         if go is not False:
             self.note_stopped()
             self.stage(self._trip, go, None)
