@@ -21,6 +21,7 @@ def script_of(page):
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     (script := tmp_path / "page.py").write_text(script_of(page))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = os.environ | {"STAGELIFT_CACHE_DIR": str(tmp_path / "cache")}
     run = subprocess.run(
         [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True

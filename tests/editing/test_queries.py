@@ -183,8 +183,8 @@ def test_what_cannot_be_opened_is_refused():
             edit(target)
     with pytest.raises(SourceError, match="no source"):
         edit(eval("lambda: 0"))
-    with pytest.raises(EditError, match="nested too deeply"):
-        tree_of("def f(x):\n    return " + " + ".join("x" * 900))
+    with pytest.raises((EditError, SourceError), match="nest"):
+        tree_of("def f(x):\n    return " + " + ".join("x" * 1500))
 
 
 def test_large_trees_that_are_dropped_get_collected(monkeypatch):

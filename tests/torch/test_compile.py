@@ -150,7 +150,7 @@ def test_a_refusal_keeps_its_message():
             seen.add(1)
         return x
 
-    with pytest.raises(Exception, match=r"StagingError: .*test_compile.py:\d+: a set"):
+    with pytest.raises(Exception, match=r"StagingError: .*test_compile.py:\d+: .*of type set"):
         compiled(stagelift.convert(program), ())(UP)
 
 

@@ -305,8 +305,8 @@ def test_types_by_node_from_another_parse():
 
 
 def test_code_that_nests_too_deeply_is_refused(tmp_path):
-    (tmp_path / "m.py").write_text("def f(x):\n    return x" + ".T" * 900)
-    with pytest.raises(SourceError, match="nests too deeply"):
+    (tmp_path / "m.py").write_text("def f(x):\n    return x" + ".T" * 1500)
+    with pytest.raises(SourceError, match="nests"):
         infer_source(read_file(tmp_path / "m.py"), "f")
 
 

@@ -49,7 +49,7 @@ def wrap(function: Any, recursive: bool) -> Callable[..., Any]:
         backend = tracing_backend()
         if backend is None:
             return function(*arguments, **options)
-        return enter(by_name[backend], function, recursive, arguments, options)
+        return enter(backend, function, recursive, arguments, options)
 
     vars(converted)["autograph_info__"] = None  # tells TensorFlow's AutoGraph to leave it alone
     vars(converted)["__shipment__"] = Shipment(function)
@@ -71,9 +71,10 @@ def is_wrapper(function: object) -> bool:
 
 
 def enter(
-    backend: Backend, function: Any, recursive: bool, arguments: Any, options: dict[str, Any]
+    framework: str, function: Any, recursive: bool, arguments: Any, options: dict[str, Any]
 ) -> Any:
     """Call `function`, converted, for a framework that is tracing."""
+    backend = by_name[framework]  # Not in the wrapper, whose globals cloudpickle would copy.
     return backend.enter(functools.partial(_run, backend, recursive), function, arguments, options)
 
 
@@ -194,5 +195,5 @@ def host_call(function: Callable[..., Any], *arguments: Any, like: Any = None) -
         result = function(*arguments)
         return None if like is None else result
     if local.session is None:
-        return enter(by_name[backend], host_call, True, (function, *arguments), {"like": like})
+        return enter(backend, host_call, True, (function, *arguments), {"like": like})
     return host.call(function, arguments, {}, like)

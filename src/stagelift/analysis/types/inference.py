@@ -30,6 +30,7 @@ from stagelift.analysis.types.program import (
 )
 from stagelift.errors import SourceError
 from stagelift.source import SourceFile, read_file
+from stagelift.source.limits import check_size
 
 TRACED = of(Tensor("", traced=True, tree=True))
 
@@ -288,6 +289,7 @@ def infer_source(file: SourceFile, name: str, types: Mapping[str, ast.expr] = {}
     `types` gives annotations that take the place of the parameters' own.
     """
     node, analysis = file.function(name), Analysis(follow_imports=True)
+    check_size(node, name)
     if unknown := set(types).difference(parameter.arg for parameter in parameters(node)):
         raise SourceError(f"{name} has no parameter {min(unknown)!r}")
     module = analysis.load(file)

@@ -20,6 +20,7 @@ import torch
 
 from stagelift.backends.torch import private
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, attributes, members
+from stagelift.source.collector import collector_paused
 
 # Code that uses one of these may read attributes that it does not name.
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"})
@@ -162,7 +163,8 @@ class Reach:
         earlier = sys.gettrace()
         sys.settrace(self._on_call)
         try:
-            yield
+            with collector_paused():  # Other libraries' finalizers are no part of the call.
+                yield
         finally:
             sys.settrace(earlier)
 
