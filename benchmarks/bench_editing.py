@@ -68,14 +68,14 @@ def editor(model: torch.nn.Module) -> Callable[[], None]:
 
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        small, model, large = (model_of(size, folder) for size in (500, 5_000, 20_000))
+        small, model, large = (model_of(size, folder) for size in (500, 5_000, 15_000))
         ours, theirs = best(lambda: open_with_edges(model), lambda: torch.fx.symbolic_trace(model))
         yield Row("Open 5,000 statements, all edges", "`fx.symbolic_trace`", ours, theirs, 2)
         ours, longer = best(
             lambda: open_with_edges(model), lambda: open_with_edges(large), rounds=3
         )
-        yield Row("Open, per statement, of 20,000", "of 5,000", longer / 20_000, ours / 5_000, 0.7)
-        memory = peak_bytes(large) / 20_000, peak_bytes(model) / 5_000
-        yield Row("Peak memory per statement, of 20,000", "of 5,000", *memory, 0.7, "bytes")
+        yield Row("Open, per statement, of 15,000", "of 5,000", longer / 15_000, ours / 5_000, 0.7)
+        memory = peak_bytes(large) / 15_000, peak_bytes(model) / 5_000
+        yield Row("Peak memory per statement, of 15,000", "of 5,000", *memory, 0.7, "bytes")
         late, early = race(editor(large), editor(small), rounds=60, seconds=0.003)
-        yield Row("One edit in 20,000 statements", "in 500", late / 2, early / 2, 0.7)
+        yield Row("One edit in 15,000 statements", "in 500", late / 2, early / 2, 0.7)

@@ -1,7 +1,7 @@
 """Where converted code meets code that is not: stand-ins become plain tensors there."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -46,6 +46,7 @@ from stagelift.runtime.session import (
 )
 
 _EXPECTED = StagingError, LookupError, ArithmeticError, ValueError  # of a user's operation
+_TABLES = dict, OrderedDict
 _SEARCH = 2000  # how many objects are searched for tensors before taking some to be there
 
 
@@ -116,6 +117,9 @@ class _Before:
         named = [EntrySlot(*pair, "") for value in reachable for pair in _globals(value)]
         self.slots += ((slot, slot.get()) for slot in named)
         for value in (*reachable, *(slot.get() for slot in named)):
+            if type(value) in _TABLES:
+                self.namespaces.append((value, dict(value)))
+                continue
             slots = _cells(value)
             if _is_users(value):
                 if isinstance(value, list | dict | deque):
@@ -179,6 +183,8 @@ def _reachable(value: Any, backend: Backend) -> list[Any]:
     found, seen = [value], {id(value)}
     closed = Staged, *backend.references, *backend.streams
     for item in found:
+        if type(item) in _TABLES and not item:  # A torch module has a dozen.
+            continue
         if len(found) < _SEARCH and not backend.is_tensor(item) and not isinstance(item, closed):
             for child in itertools.islice(host.inside(item), _SEARCH):
                 if type(child) not in IMMUTABLE and id(child) not in seen:

@@ -33,6 +33,7 @@ from stagelift.staging import (
 )
 from stagelift.staging.plan import Handover, Plan, Site
 
+_LISTED = frozenset({range, list, tuple, dict, str, enumerate, zip})
 _GLANCE = 64  # how many objects a quick look for traced values takes in
 _PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain Python
 
@@ -90,7 +91,7 @@ def subject(value: Any, site: Site) -> Any:
 
 def iterate(value: Any, site: Site, holder: Any) -> Any:
     session, kind = local.session, type(value)
-    if session is None or not (session.sees_tensors or is_staged(value)):
+    if session is None or not (session.sees_tensors or (kind not in _LISTED and is_staged(value))):
         return iter(value)
     roll_from = session.backend.roll_from
     if kind in (range, tuple) and not value[roll_from - 1 :]:

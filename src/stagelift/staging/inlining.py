@@ -129,15 +129,16 @@ class InlinedForm(NativeForm):
                 return call
             checks = [(function.value, "CONTAINERS")]
             checks += [(key, "KEYS") for key in names[:1] if keyed]
-        elif type(function) is not ast.Name or not names or function.id in self.plan.shadowed:
+        elif type(function) is not ast.Name or function.id in self.plan.shadowed:
             return call
-        elif function.id in _ON_CONTAINERS and names[0] is node.args[0]:
+        elif function.id in _ON_CONTAINERS and names and names[0] is node.args[0]:
             checks = [(names[0], "CONTAINERS" if function.id == "len" else "SCALARS")]
-        elif function.id in _ON_SCALARS and all(map(_is_simple, node.args)):
-            checks = [(name, "SCALARS") for name in names]
+        elif function.id in _ON_SCALARS and all(map(_is_flat, node.args)):
+            checks = [(name, "SCALARS") for name in _names_in(node.args)]
         else:
             return call
-        return changed(call, func=self._quick(function, checks, function, call.func))
+        quick = self._quick(function, checks, function, call.func) if checks else function
+        return changed(call, func=quick)
 
     def _GeneratorExp(self, node: Any) -> Any:
         self._deferred += 1
@@ -146,6 +147,11 @@ class InlinedForm(NativeForm):
         return result
 
     _SetComp = _DictComp = _GeneratorExp
+
+
+def _names_in(nodes: list[ast.expr]) -> list[ast.Name]:
+    found = (part for node in nodes for part in ast.walk(node) if type(part) is ast.Name)
+    return list({name.id: name for name in found}.values())
 
 
 def _is_short(node: Any) -> bool:
