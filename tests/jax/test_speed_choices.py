@@ -91,8 +91,12 @@ def test_an_exit_leaves_no_select_in_the_loop():
 
     staged = jax.jit(stagelift.convert(program))
     text = staged.lower(jnp.ones(8)).as_text()
-    loop = text[text.index("stablehlo.while") : text.index("stablehlo.case")]
-    assert "select" not in loop
+    loop = (
+        text[text.index("stablehlo.while") :]
+        .partition("} do {")[2]
+        .partition("stablehlo.return")[0]
+    )
+    assert "multiply" in loop and "select" not in loop
     for x in (0.5, 1.0, 9.0, 1e30):
         np.testing.assert_allclose(staged(jnp.full(8, x))[1], program(jnp.full(8, x))[1])
 

@@ -239,7 +239,7 @@ class GraphWalker(LibraryWalker):
                 (function.__globals__, root),
             )
             if value is MISSING:
-                value = self.guards.item(function.__builtins__, root)  # type: ignore[attr-defined]
+                value = self.guards.item(function.__builtins__, root)
         while rest and isinstance(value, ModuleType):
             members = vars(value)
             if package_of_namespace(members):

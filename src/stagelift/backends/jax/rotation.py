@@ -136,7 +136,7 @@ def rotated(body: Any) -> Callable[..., Values] | None:
 
         def stays(state: Values) -> Any:
             flags = [part.run([test], constants + state)[0] for part, test in tests]
-            result = state[0]
+            result: Any = True if counted else state[0]
             for flag, wanted in zip(flags, [*staying.values(), True], strict=False):
                 result &= flag if wanted else ~flag
             return result
@@ -147,12 +147,16 @@ def rotated(body: Any) -> Callable[..., Values] | None:
                 next(new) if wanted else old for old, wanted in zip(state, carried, strict=True)
             ]
 
-        state = lax.while_loop(stays, step, list(operands[count:]))
-        return list(
-            lax.cond(
-                state[0], lambda: jax.core.eval_jaxpr(body, (), *constants, *state), lambda: state
-            )
-        )
+        def last_trip(state: Values) -> Values:
+            return list(jax.core.eval_jaxpr(body, (), *constants, *state))
+
+        def unless_stopped(state: Values, rest: Callable[[Values], Values]) -> Values:
+            return list(lax.cond(state[0], rest, lambda same: same, state))
+
+        start = list(operands[count:])
+        if counted:  # The flag never changes, and so is tested once.
+            return unless_stopped(start, lambda s: last_trip(lax.while_loop(stays, step, s)))
+        return unless_stopped(lax.while_loop(stays, step, start), last_trip)
 
     return run
 
