@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from blake3 import blake3
 
@@ -239,7 +239,7 @@ class GraphWalker(LibraryWalker):
                 (function.__globals__, root),
             )
             if value is MISSING:
-                value = self.guards.item(function.__builtins__, root)
+                value = self.guards.item(cast(Any, function).__builtins__, root)
         while rest and isinstance(value, ModuleType):
             members = vars(value)
             if package_of_namespace(members):
