@@ -26,6 +26,9 @@ from stagelift.source.collector import collector_paused
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"})
 _REFLECTIVE |= {"astuple", "copy", "deepcopy", "replace"}
 _OPAQUE_PACKAGES = frozenset({"stagelift", "numpy", "sympy", "logging", "threading", "typing"})
+_OPAQUE_PACKAGES |= {"jax", "jaxlib", "tensorflow"}  # asked only whether they are tracing
+# What runs under these adds no operation. A test against an abstract class asks every subclass.
+_INCIDENTAL = {"_find_and_load", "callHandlers", "tracing_backend", "__subclasscheck__"}
 PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__"),
     MethodType: ("__func__", "__self__"),
@@ -139,7 +142,7 @@ class Reach:
         if code.co_filename.startswith("<eval_with_key>"):
             return
         callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
-        if callers & {"_find_and_load", "callHandlers"}:  # An import or a log adds no operation.
+        if callers & _INCIDENTAL or code.co_name in _INCIDENTAL:
             del self._codes[id(code)]
             return
         names = {
@@ -161,12 +164,12 @@ class Reach:
     def watching(self) -> Iterator[None]:
         """Note the globals of each function before it runs."""
         earlier = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            with collector_paused():  # Other libraries' finalizers are no part of the call.
+        with collector_paused():  # Finalizers and the collector's callbacks are not the call's.
+            sys.settrace(self._on_call)
+            try:
                 yield
-        finally:
-            sys.settrace(earlier)
+            finally:
+                sys.settrace(earlier)
 
     def now(self, place: Place) -> tuple[dict[str, Any], dict[Any, Any] | None]:
         """The present attributes and items of an object."""
