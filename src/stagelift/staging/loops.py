@@ -227,11 +227,11 @@ class While(_Statement):
                 if self.attempt(lambda: self.stage(self._trip, True, None)):
                     return
                 self.counts = False
-        region, checked = self.session.regions[-1], 0
+        session, checked = self.session, 0
         while go is True:
             self.trips += 1
-            failure, go = region.failure, self._trip()
-            checked += region.failure is not failure
+            checks, go = len(session.failures), self._trip()
+            checked += len(session.failures) > checks
             # Perhaps only a traced error ever ends it.
             if go is True and checked == MAX_CHECKED_TRIPS:
                 if self.attempt(lambda: self.stage(self._trip, True, None)):
