@@ -79,6 +79,18 @@ def long_loop(x):
     return x
 
 
+def pendulum(angle):
+    speed = jnp.zeros_like(angle)
+    for _ in range(800):
+        speed += 0.01 * (-9.81 * jnp.sin(angle) - 0.1 * speed)
+        angle += 0.01 * speed
+    return angle
+
+
+def long_by_hand(x):
+    return lax.fori_loop(0, 800, lambda _, x: jnp.tanh(x) * 0.9 + 0.1, x)
+
+
 def against(work, ours, theirs, arguments, must_reach):
     functions = jax.jit(stagelift.convert(ours)), jax.jit(theirs)
     results = [jax.tree.leaves(function(*arguments))[0] for function in functions]
@@ -100,6 +112,9 @@ def first_call(function, x):
 
 
 def run():
+    # XLA hands a program to another thread if its operations, each counted once, pass a threshold.
+    # That takes 50 µs, and would fall on one side alone where two programs lie either side of it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     for size, (ours, theirs) in itertools.product(
         (1, 64, 4096, 262_144), [(with_break, break_by_hand), (with_return, return_by_hand)]
     ):
@@ -126,5 +141,10 @@ def run():
     yield Row("Trace `break` loops nested 6 deep", "twice 5 deep", times[5], 2 * times[4], 1)
     yield Row("The same", "32 times 1 deep", times[5], 32 * times[0], 1)
     x = jnp.ones(16)
-    ours = min(first_call(stagelift.convert(long_loop), x + i) for i in range(3))
-    yield Row("First call of an 800-step loop", "`jax.jit`", ours, first_call(long_loop, x), 30)
+    for name, program in ("three operations", long_loop), ("a pendulum", pendulum):
+        ours = min(first_call(stagelift.convert(program), x) for _ in range(5))
+        work = f"First call of an 800-step loop: {name}"
+        yield Row(work, "`jax.jit`", ours, first_call(program, x), 30)
+    ways = stagelift.convert(long_loop), long_by_hand
+    times = race(*(lambda f=f: first_call(f, x) for f in ways), rounds=5)
+    yield Row("First call of an 800-step loop: three operations", "hand-written `lax`", *times)

@@ -60,7 +60,7 @@ def doubling(log, x):
         lax.cond(x > 3, lambda: log(go & (x > 3), -x), lambda: None)
         return [x < 4, 2 * x]
 
-    x = while_loop(body, [x < 8, x], 2)[1]
+    x = while_loop(body, [x < 8, x], 4)[1]
     log(True, x)
     return x * x
 
@@ -233,7 +233,7 @@ def test_a_call_in_a_custom_rule_is_not_repeated(log, kind):
     else:
         step = jax.custom_vjp(double)
         step.defvjp(lambda x: (step(x), None), lambda _, slope: (2 * slope,))
-    slope = jax.grad(lambda x: while_loop(lambda c: [c[1] < 3, step(c[1])], [True, x], 1)[1])
+    slope = jax.grad(lambda x: while_loop(lambda c: [c[1] < 3, step(c[1])], [True, x], 4)[1])
     assert jax.jit(slope)(1.0) == 8
     assert log.taken() == [1, 2, 4]
 

@@ -150,7 +150,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_gradient_inside_other_constructs(name):
     staged, eager = WRAPPERS[name]
-    ours = grad(staged(lambda w, x: grow(while_loop, w, x, 2)))
+    ours = grad(staged(lambda w, x: grow(while_loop, w, x, 40)))
     expected = [grad(eager(lambda w, x: grow(python_loop, w, x)))(W, x) for x in XS[:3]]
     assert_close(jax.jit(jax.vmap(ours, (None, 0)))(W, XS[:3]), list(np.array(expected).T))
 
@@ -238,7 +238,9 @@ def rotations(w, length, bound=None, size=2):
 
 
 @pytest.mark.parametrize(
-    "schedule", [Schedule(1, ()), Schedule(3, (2,)), Schedule(2, (3, 2, 2)), None], ids=str
+    "schedule",
+    [Schedule(59, ()), Schedule(1, (1,)), Schedule(3, (2,)), Schedule(2, (3, 2, 2)), None],
+    ids=str,
 )
 def test_any_length_is_right_on_any_schedule(schedule, monkeypatch):
     if schedule:

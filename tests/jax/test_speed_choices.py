@@ -1,6 +1,7 @@
 """Rolling, selects and rotation apply where they should, and change no result."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -128,3 +129,21 @@ def test_an_elif_chain_is_one_switch():
         staged = jax.jit(jax.vmap(jax.value_and_grad(stagelift.convert(function)), (0, None)))
         eager = [jax.value_and_grad(function)(x, m) for x in xs]
         np.testing.assert_allclose(np.transpose(staged(xs, m)), eager, 1e-5)
+
+
+@pytest.mark.parametrize("trips", [40, 41])
+def test_cheap_branches_run_in_pairs_but_their_gradients_do_not(trips):
+    def program(x, levels):
+        for level in levels:
+            x = x * x * 0.5 if level > 0 else x - 0.5 * level
+        return x.sum()
+
+    def loop_lengths(function):
+        text = jax.jit(function).lower(*arguments).compile().as_text()
+        return set(map(int, re.findall(r'known_trip_count":{"n":"(\d+)', text)))
+
+    arguments = jnp.full(8, 0.5), jnp.sin(jnp.arange(trips))
+    staged = stagelift.convert(program)
+    assert loop_lengths(staged) == {20}
+    assert loop_lengths(jax.grad(staged)) == {trips}
+    np.testing.assert_allclose(jax.jit(staged)(*arguments), program(*arguments), 1e-5)

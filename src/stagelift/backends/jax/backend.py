@@ -11,7 +11,7 @@ from jax import lax
 
 from stagelift.backends.jax import costs, devices, host, modules, private, switch, wrappers
 from stagelift.backends.jax.gate import gated
-from stagelift.backends.jax.loop import while_loop
+from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
 
@@ -168,8 +168,7 @@ class JaxBackend(Backend):
         if devices.is_per_device():  # A number may come to differ by device, which `scan` forbids.
             return self.while_loop(body, state, trips)
         go, *rest = state
-        rest, _ = lax.scan(lambda carry, _: (body([go, *carry])[1:], None), rest, length=trips)
-        return [go, *rest]
+        return [go, *repeat(lambda carry: body([go, *carry])[1:], rest, trips)]
 
     def prefers_select(self, arms: Sequence[Any], results: Sequence[Spec]) -> bool:
         return costs.prefers_select([arm.jaxpr.jaxpr for arm in arms], results)

@@ -5,27 +5,27 @@ state, threaded through the control flow around each check, after all transforma
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, get_opaque_trace_state, jaxprs_in_params
 
-from stagelift.backends.jax import executables, host, loop_derivatives, modules, private, wrappers
+from stagelift.backends.jax import (
+    costs,
+    executables,
+    host,
+    loop_derivatives,
+    modules,
+    private,
+    wrappers,
+)
 from stagelift.backends.jax.loop_primitive import loop, loop_p, select_lanes, split
+from stagelift.backends.jax.loop_rewrite import equations, evaluate, inside, rebind
 
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "remat2",
-    "checkpoint",
-    "custom_jvp_call",
-    "custom_vjp_call",
-}
+_CALLS = {*costs.CALLS, "remat2", "checkpoint", "custom_vjp_call"}
 _LOOPS = {"while", loop_p.name, loop_derivatives.tangent_p.name}
 State = list[Any]  # the error code, then the operands of every check
 
@@ -34,7 +34,7 @@ class Traced:
     messages = ()
 
     def __init__(self, body: Callable[..., list[Any]], inputs: list[Any]) -> None:
-        outer = get_opaque_trace_state()  # type: ignore[no-untyped-call]
+        outer = private.trace_state()
 
         def program(*stand_ins: Any) -> list[Any]:
             with modules.transparent_to_nnx(outer), wrappers.always_inlined():
@@ -45,7 +45,7 @@ class Traced:
         self.sites: dict[Any, tuple[int, slice]] = {}  # of a check: its first code, its operands
         self.operands: list[Any] = []
         if not executables.is_transformed():
-            for equation in filter(_is_check, _equations(self.program.jaxpr)):
+            for equation in filter(_is_check, equations(self.program.jaxpr)):
                 self._add_site(equation)
 
     def _add_site(self, equation: Any) -> None:
@@ -76,30 +76,25 @@ class Traced:
     def _run(
         self, program: Any, inputs: Sequence[Any], state: State, may_have_failed: bool = True
     ) -> tuple[list[Any], State]:
-        jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [v.val if isinstance(v, Literal) else values[v] for v in variables]
-
-        for equation in jaxpr.eqns:
-            step = partial(self._step, equation, read(equation.invars))
-            with private.source_of(equation), equation.ctx.manager:
-                if may_have_failed and _must_not_follow_failure(equation):
-                    blank = [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars]
-                    results, state = lax.cond(state[0] == 0, step, lambda s, b=blank: (b, s), state)
-                else:
-                    results, state = step(state)
+        def run(equation: Any, *operands: Any) -> Any:
+            nonlocal state, may_have_failed
+            step = partial(self._step, equation, list(operands))
+            if may_have_failed and _must_not_follow_failure(equation):
+                blank = [jnp.zeros(v.aval.shape, v.aval.dtype) for v in equation.outvars]
+                results, state = lax.cond(state[0] == 0, step, lambda same: (blank, same), state)
+            else:
+                results, state = step(state)
             may_have_failed |= host.IN_ORDER in equation.effects
-            values.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars), state
+            return results
+
+        return evaluate(program, run, *inputs), state
 
     def _step(self, equation: Any, inputs: list[Any], state: State) -> tuple[list[Any], State]:
         name, params, size = equation.primitive.name, equation.params, len(state)
         if _is_check(equation):
             return [], self._record(params["function"], state, *inputs)
-        if host.IN_ORDER not in equation.effects or not any(map(_is_check, _inside(equation))):
-            return _bind(equation, inputs), state
+        if host.IN_ORDER not in equation.effects or not any(map(_is_check, inside(equation))):
+            return list(rebind(equation, inputs)), state
         if name in _CALLS:
             inner = params.get("jaxpr") or params["call_jaxpr"]
             return self._run(inner, inputs, state)
@@ -114,7 +109,7 @@ class Traced:
             expanded = jax.make_jaxpr(partial(equation.primitive.impl, **params))(*inputs)
             return self._run(expanded, inputs, state)
         if equation.primitive is not loop_p:
-            return _bind(equation, inputs), state  # Its checks stay callbacks.
+            return list(rebind(equation, inputs)), state  # Its checks stay callbacks.
         constants, init = split(inputs, params["body"])
         if params["once"]:
             return self._run(params["body"], inputs, state)
@@ -174,24 +169,6 @@ class Traced:
         return lax.while_loop(goes_on, trip, tested(inputs[second:], state))[1:]  # type: ignore[no-any-return]
 
 
-def _bind(equation: Any, inputs: list[Any]) -> list[Any]:
-    results = equation.primitive.bind(
-        *inputs, **equation.primitive.get_bind_params(equation.params)
-    )
-    return list(results) if equation.primitive.multiple_results else [results]
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        yield from _inside(equation)
-
-
-def _inside(equation: Any) -> Iterator[Any]:
-    for jaxpr in jaxprs_in_params(equation.params):
-        yield from _equations(jaxpr)
-
-
 def _is_check(equation: Any) -> bool:
     check = equation.params["function"] if equation.primitive is host.host_p else None
     return isinstance(check, host.Check) and isinstance(check.report, host.Raiser)
@@ -201,4 +178,4 @@ def _must_not_follow_failure(equation: Any) -> bool:
     """On what a failed call has left, a loop may never end, and an effect must not happen."""
     if equation.effects - {host.IN_ORDER}:
         return True
-    return any(inner.primitive.name in _LOOPS for inner in (equation, *_inside(equation)))
+    return any(inner.primitive.name in _LOOPS for inner in (equation, *inside(equation)))

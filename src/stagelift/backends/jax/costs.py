@@ -1,10 +1,10 @@
 """Whether to run both arms of a branch and select, by what XLA on a CPU was measured to take."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+from stagelift.backends.jax.loop_rewrite import equations
 from stagelift.backends.jax.private import jaxprs_in_params
 from stagelift.runtime.backend import Spec
 
@@ -27,7 +27,7 @@ _UNFUSED = _names(
     "reduce_sum reduce_max reduce_min reduce_and reduce_or reduce_prod argmax argmin concatenate "
     "stack gather scatter scatter-add dynamic_update_slice pad cumsum"
 )
-_CALLS = _names("jit pjit closed_call custom_jvp_call")
+CALLS = _names("jit pjit closed_call custom_jvp_call")
 
 # In units of one simple operation on one element.
 _BRANCH = 2000
@@ -44,7 +44,7 @@ def _cost(jaxpr: Any) -> float:
     total = math.inf if jaxpr.effects else 0.0
     for equation in jaxpr.eqns:
         name, size = equation.primitive.name, max(map(_size, equation.outvars), default=0)
-        if name in _CALLS:
+        if name in CALLS:
             total += sum(map(_cost, jaxprs_in_params(equation.params)))
         elif name in _FUSED or name in _SLOW_FUSED:
             total += size * (1 if name in _FUSED else 8)
@@ -65,9 +65,8 @@ def prefers_select(arms: Sequence[Any], results: Sequence[Spec]) -> bool:
     return max(map(_cost, arms)) <= _BRANCH + _PASS_OVER_MEMORY * elements
 
 
-def has_loop(equation: Any) -> bool:
-    inner = (e for jaxpr in jaxprs_in_params(equation.params) for e in jaxpr.eqns)
-    return equation.primitive.name.endswith(("while", "scan")) or any(map(has_loop, inner))
+def has_loop(jaxpr: Any) -> bool:
+    return any(equation.primitive.name.endswith(("while", "scan")) for equation in equations(jaxpr))
 
 
 def is_scalar_step(equation: Any) -> bool:
@@ -76,11 +75,17 @@ def is_scalar_step(equation: Any) -> bool:
 
 def is_cheap_to_repeat(once_more: Sequence[Any], every_trip: Sequence[Any]) -> bool:
     """Whether a loop gains by dropping its selects at the price of running these again."""
-    simple = _FUSED | _SLOW_FUSED | _UNFUSED | _CALLS
+    simple = _FUSED | _SLOW_FUSED | _UNFUSED | CALLS
     light = all(equation.primitive.name in _FUSED for equation in every_trip)
     return light and all(equation.primitive.name in simple for equation in once_more)
 
 
-def is_negligible(equations: Sequence[Any]) -> bool:
-    gates = (equation.primitive.name == "stagelift_gate" for equation in equations)
-    return len(equations) < 64 and all(map(operator.or_, gates, map(is_scalar_step, equations)))
+def is_negligible(steps: Sequence[Any]) -> bool:
+    free = (step.primitive.name == "stagelift_gate" or is_scalar_step(step) for step in steps)
+    return len(steps) < 64 and all(free)
+
+
+def gains_by_pairing(body: Any) -> bool:
+    """Whether a trip is a cheap branch, so that two fuse into one pass over the state."""
+    names = [equation.primitive.name for equation in equations(body)]
+    return "select_n" in names and len(names) <= 32 and (_FUSED | CALLS).issuperset(names)

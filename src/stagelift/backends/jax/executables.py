@@ -55,8 +55,9 @@ def is_transformed() -> bool:
 
 
 def context() -> object:
-    is_outermost = core.trace_ctx.trace is core.eval_trace
-    return config.trace_context(), config.default_prng_impl.value, is_outermost
+    is_outermost = core.trace_state_strong_ref.value is core.eval_trace
+    is_checked = config.debug_nans.value or config.debug_infs.value
+    return config.trace_context(), config.default_prng_impl.value, is_outermost, is_checked
 
 
 def settings() -> dict[str, str]:

@@ -4,12 +4,11 @@ A select runs an arm that is not taken, whose gradient may be NaN. This keeps th
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, core, lax, typeof
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_primitive import select_lanes
@@ -28,16 +27,9 @@ def gated(test: Array, values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _batch(axis: Any, operands: Any, dims: Any) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return _gate_p.bind(*operands), None
-    in_front = partial(private.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
-    return _gate_p.bind(*map(in_front, operands, dims)), 0
-
-
 _gate_p.def_abstract_eval(lambda x, test: x)
 _gate_p.def_impl(lambda x, test: x)
 mlir.register_lowering(_gate_p, lambda ctx, x, test: [x])
 private.defjvp(_gate_p, lambda dx, x, test: select_lanes(test, dx, lax.full_like(dx, 0)), None)
 ad.primitive_transposes[_gate_p] = lambda cotangent, x, test: [cotangent, None]
-batching.fancy_primitive_batchers[_gate_p] = _batch
+private.batch_in_front(_gate_p)

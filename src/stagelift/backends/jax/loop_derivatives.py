@@ -16,7 +16,7 @@ from jax.interpreters import ad, mlir, partial_eval
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_primitive import Step, loop, loop_p, merge, split, spread
 from stagelift.backends.jax.loop_replay import replay, replayable
-from stagelift.backends.jax.loop_rewrite import as_jaxpr, contains, rewrite
+from stagelift.backends.jax.loop_rewrite import as_jaxpr, equations, rewrite
 from stagelift.backends.jax.loop_tape import Schedule, Tape, record, unwind
 from stagelift.backends.jax.private import JaxprEqn, Var, custom_vjp_call_p, jaxpr_as_fun
 
@@ -40,7 +40,7 @@ def _step(body: Any, constants: Sequence[Any], moving: Sequence[bool]) -> Step:
         return jax.vjp(lambda *xs: run(*merge(moving, xs, inputs)), *compress(inputs, moving))[0]
 
     # A `custom_vjp` has no forward mode, which a Hessian needs, but its forward rule does.
-    if contains(body.jaxpr, lambda equation: equation.primitive is custom_vjp_call_p):
+    if any(equation.primitive is custom_vjp_call_p for equation in equations(body.jaxpr)):
         return by_forward_rules
     return lambda carry: run(*constants, *carry)
 

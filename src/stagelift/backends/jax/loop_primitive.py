@@ -198,19 +198,10 @@ batching.fancy_primitive_batchers[loop_p] = _batch
 # `idle(flags, x)` is `x`. It tells the backward pass which lanes of `x`, along the last axis of
 # `flags`, have finished.
 idle_p = private.Primitive("stagelift_idle")
-
-
-def _batch_idle(axis: Any, operands: Any, dims: Any) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return idle_p.bind(*operands), None
-    in_front = partial(private.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
-    return idle_p.bind(*map(in_front, operands, dims)), 0
-
-
 idle_p.def_abstract_eval(lambda flags, x: x)
 mlir.register_lowering(idle_p, lambda ctx, flags, x: [x])
 private.defjvp(idle_p, None, lambda tangent, flags, x: idle_p.bind(flags, tangent))
-batching.fancy_primitive_batchers[idle_p] = _batch_idle
+private.batch_in_front(idle_p)
 
 
 def over_lanes(x: Array) -> Any:

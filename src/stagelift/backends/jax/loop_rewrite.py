@@ -1,6 +1,6 @@
 """Making a new jaxpr from an old one, so that a loop's Python body is traced only once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
 
 def rewrite(program: Any, rule: Rule) -> Any:
     """Apply `rule` at every depth of a jaxpr."""
-    if not contains(program.jaxpr, rule):
+    if not any(map(rule, equations(program.jaxpr))):
         return program
 
     def run(equation: JaxprEqn, *operands: Any) -> Any:
@@ -24,20 +24,27 @@ def rewrite(program: Any, rule: Rule) -> Any:
             return replacement(*operands)
         return rebind(equation, operands, partial(rewrite, rule=rule))
 
-    return as_jaxpr(partial(_evaluate, program, run), program.in_avals)
+    return as_jaxpr(partial(evaluate, program, run), program.in_avals)
 
 
-def contains(jaxpr: Jaxpr, test: Callable[[JaxprEqn], object]) -> bool:
-    return any(
-        test(equation) or any(contains(inner, test) for inner in jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
+def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """At every depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        yield from inside(equation)
 
 
-def rebind(equation: Any, operands: Any, change: Callable[[Any], Any] = lambda inner: inner) -> Any:
+def inside(equation: JaxprEqn) -> Iterator[Any]:
+    for jaxpr in jaxprs_in_params(equation.params):
+        yield from equations(jaxpr)
+
+
+def rebind(equation: Any, operands: Any, change: Callable[[Any], Any] | None = None) -> Any:
     """Run an equation on new operands, with `change` applied to each jaxpr inside it."""
 
     def changed(param: Any) -> Any:
+        if change is None:
+            return param
         if type(param) is tuple:
             return tuple(map(changed, param))
         if isinstance(param, ClosedJaxpr):
@@ -50,9 +57,10 @@ def rebind(equation: Any, operands: Any, change: Callable[[Any], Any] = lambda i
     return results if primitive.multiple_results else [results]
 
 
-def _evaluate(program: Any, run: Callable[..., Any], *inputs: Any) -> list[Any]:
-    jaxpr = program.jaxpr
-    values = dict(zip(jaxpr.constvars + jaxpr.invars, [*program.consts, *inputs], strict=True))
+def evaluate(program: Any, run: Callable[..., Any], *inputs: Any) -> list[Any]:
+    """Go through a jaxpr, open or closed, with `run(equation, *operands)` for each equation."""
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -92,7 +100,7 @@ def widen(program: Any, inputs: Sequence[Axes], outputs: Sequence[Axes]) -> Any:
 
 def replay(program: Any, *inputs: Any) -> list[Any]:
     """Run a program on inputs that may vary along more axes than it was traced with."""
-    return _evaluate(program, _run_widened, *inputs)
+    return evaluate(program, _run_widened, *inputs)
 
 
 def _run_widened(equation: JaxprEqn, *operands: Any) -> Any:
@@ -111,8 +119,7 @@ def _run_widened(equation: JaxprEqn, *operands: Any) -> Any:
 
 def refuse_collectives(program: Any, axes: Axes) -> None:
     """Devices that differ along `axes` may not all run `program`, and the rest would wait."""
-
-    def check(equation: JaxprEqn) -> None:
+    for equation in equations(program.jaxpr) if axes else ():
         named = equation.params.get("axis_name") or equation.params.get("axes")
         shared = axes.intersection(named if type(named) is tuple else [named])
         if shared and equation.primitive.name not in ("pvary", "axis_index"):
@@ -122,6 +129,3 @@ def refuse_collectives(program: Any, axes: Axes) -> None:
                 "make them agree on the condition, as with `lax.pmax`, or communicate outside it.",
                 private.user_stack(equation),
             )
-
-    if axes:
-        contains(program.jaxpr, check)

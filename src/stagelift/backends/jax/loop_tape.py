@@ -24,6 +24,8 @@ _MOST_BYTES = 1 << 26  # for a block, unless that leaves fewer than `_FEWEST_STA
 _FEWEST_STATES, _USUAL_STATES, _MOST_STATES = 8, 64, 512
 _GUESSED_LENGTH = 64  # of an axis that `jax.export` leaves open
 
+More = Callable[[Any, Array], Array]
+
 
 class Tape(NamedTuple):
     steps: Array
@@ -33,7 +35,7 @@ class Tape(NamedTuple):
 
 class Schedule(NamedTuple):
     block_size: int
-    radices: tuple[int, ...]
+    radices: tuple[int, ...]  # none if the whole loop fits in one block
 
     @classmethod
     def plan(cls, state: Sequence[Any], bound: int | None) -> "Schedule":
@@ -70,14 +72,19 @@ def _bytes(aval: Any) -> int:
     return int(math.prod(lengths) * aval.dtype.itemsize)
 
 
-def record(step: Step, init: list[Array], schedule: Schedule) -> tuple[list[Array], Tape]:
+def record(step: Step, init: list[Array], schedule: Schedule) -> Any:
     """Run a loop to its end, and give its last state and its tape."""
 
     def buffers(length: int) -> list[Array]:
         return [lax.broadcast(lax.stop_gradient(x), (length,)) for x in init]
 
-    tape = Tape(jnp.int32(0), buffers(schedule.block_size), buffers(schedule.slots))
-    return _advance(step, init, tape, schedule, lambda state, _: over_lanes(state[0]))
+    def more(state: Any, _: Array) -> Any:
+        return over_lanes(state[0])
+
+    tape = Tape(jnp.int32(0), buffers(schedule.block_size), [])
+    if not schedule.radices:
+        return _fill_block(step, init, tape, schedule, more)
+    return _advance(step, init, tape._replace(marks=buffers(schedule.slots)), schedule, more)
 
 
 def unwind(
@@ -86,45 +93,49 @@ def unwind(
     """Fold `value = visit(state, value)` over the state before each step, last step first."""
     size = jnp.int32(schedule.block_size)
 
+    def visit_block(count: Array, tape: Tape, value: Any) -> Any:
+        def back(count: Array, value: Any) -> tuple[Array, Any]:
+            return count - 1, visit(_read(tape.block, count - 1), value)
+
+        return _while(lambda count, _: count > 0, back, count, value)[1]
+
     # Writing a block before reading it, and not after, spares XLA from copying it.
     def unwind_block(end: Array, tape: Tape, value: Any) -> tuple[Array, Tape, Any]:
         state = _read(tape.marks, schedule.locate(lax.div(tape.steps, size))[0])
         _, tape = _advance(step, state, tape, schedule, lambda _, steps: steps < end)
         block = lax.div(end - 1, size)
-
-        def back(count: Array, value: Any) -> tuple[Array, Any]:
-            return count - 1, visit(_read(tape.block, count - 1), value)
-
-        _, value = _while(lambda count, _: count > 0, back, end - block * size, value)
+        value = visit_block(end - block * size, tape, value)
         return block * size, tape._replace(steps=schedule.locate(block)[1] * size), value
 
     # A batched `cond` around the loop spreads even the shared count over its lanes.
-    steps = over_lanes(tape.steps)
-    return _while(lambda end, *_: end > 0, unwind_block, steps, tape._replace(steps=steps), value)[
-        2
-    ]
+    tape = tape._replace(steps=over_lanes(tape.steps))
+    if not schedule.radices:
+        return visit_block(tape.steps, tape, value)
+    return _while(lambda end, *_: end > 0, unwind_block, tape.steps, tape, value)[2]
 
 
-def _advance(
-    step: Step, state: Any, tape: Tape, schedule: Schedule, more: Callable[[Any, Array], Array]
-) -> tuple[list[Array], Tape]:
+def _advance(step: Step, state: Any, tape: Tape, schedule: Schedule, more: More) -> Any:
     """Step and record from the start of a block, for as long as `more(state, steps)`."""
-    size = jnp.int32(schedule.block_size)
 
     def run_block(state: Any, tape: Tape) -> tuple[Any, Tape]:
-        marks = _write(tape.marks, schedule.locate(lax.div(tape.steps, size))[0], state)
+        slot, _ = schedule.locate(lax.div(tape.steps, jnp.int32(schedule.block_size)))
+        marked = tape._replace(marks=_write(tape.marks, slot, state))
+        return _fill_block(step, state, marked, schedule, more)
 
-        def forward(count: Array, state: Any, block: Any) -> tuple[Array, Any, Any]:
-            return count + 1, loop(step, state, once=True), _write(block, count, state)
+    return _while(lambda state, tape: more(state, tape.steps), run_block, state, tape)
 
-        def in_block(count: Array, state: Any, _: Any) -> Any:
-            return (count < size) & more(state, tape.steps + count)
 
-        count, state, block = _while(in_block, forward, jnp.int32(0), state, tape.block)
-        return state, Tape(tape.steps + count, block, marks)
+def _fill_block(
+    step: Step, state: Any, tape: Tape, schedule: Schedule, more: More
+) -> tuple[Any, Tape]:
+    def forward(count: Array, state: Any, block: Any) -> tuple[Array, Any, Any]:
+        return count + 1, loop(step, state, once=True), _write(block, count, state)
 
-    state, tape = _while(lambda state, tape: more(state, tape.steps), run_block, state, tape)
-    return state, tape
+    def in_block(count: Array, state: Any, _: Any) -> Any:
+        return (count < schedule.block_size) & more(state, tape.steps + count)
+
+    count, state, block = _while(in_block, forward, jnp.int32(0), state, tape.block)
+    return state, Tape(tape.steps + count, block, tape.marks)
 
 
 def _while(test: Callable[..., Array], step: Callable[..., Any], *state: Any) -> Any:

@@ -105,6 +105,23 @@ def transform_as(primitive: Any, function: Callable[..., Sequence[Any]]) -> None
     _batching.fancy_primitive_batchers[primitive] = partial(_batch_as, function)
 
 
+def lowering_of(primitive: Any) -> Any:
+    """The rule for platforms that have none of their own."""
+    return _mlir._lowerings[primitive].rule
+
+
+def batch_in_front(primitive: Any) -> None:
+    """Batch a primitive whose operands all have the lanes as their leading axes."""
+
+    def rule(axis: Any, operands: Any, dims: Any) -> tuple[Any, int | None]:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands), None
+        in_front = partial(bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+        return primitive.bind(*map(in_front, operands, dims)), 0
+
+    _batching.fancy_primitive_batchers[primitive] = rule
+
+
 def user_stack(equation: JaxprEqn | None = None) -> list[errors.Location]:
     """The user's line that made `equation`, by default the line being traced."""
     source = equation.source_info if equation else _source_info.current()

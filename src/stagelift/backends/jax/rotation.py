@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from stagelift.backends.jax import costs
-from stagelift.backends.jax.private import Literal
+from stagelift.backends.jax.loop_rewrite import rebind
+from stagelift.backends.jax.private import Literal, source_of
 
 Values = list[Any]
 
@@ -79,12 +80,8 @@ class Specialised:
             return found.val if type(found) is Literal else values[found]
 
         for equation in self.needed(outputs)[0]:
-            alone = self.body.replace(
-                invars=list(dict.fromkeys(a for a in equation.invars if type(a) is not Literal)),
-                outvars=equation.outvars,
-                eqns=[equation],
-            )
-            results = jax.core.eval_jaxpr(alone, (), *map(read, alone.invars))
+            with source_of(equation), equation.ctx.manager:
+                results = rebind(equation, map(read, equation.invars))
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in outputs]
 
@@ -111,7 +108,7 @@ def _exits(body: Any) -> dict[Any, bool]:
 def rotated(body: Any) -> Callable[..., Values] | None:
     """The loop over `body`, a jaxpr of constants and carry, if there is a faster way to run it."""
     count, (go, *_) = len(body.invars) - len(body.outvars), body.outvars
-    if body.effects or any(costs.has_loop(equation) for equation in body.eqns):
+    if body.effects or costs.has_loop(body):
         return None  # Three copies of an inner loop would triple at each level.
     if not (staying := _exits(body)):
         return _without_duplicates(body)
