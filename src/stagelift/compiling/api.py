@@ -140,11 +140,17 @@ class Jitted:
                     call, Header(key, function_name(call.subject), 0.0, 0.0, parts, {})
                 )
             operands = [*call.inputs, *call.resolve(program.handles)]
-            if program.is_reusable:
-                self._keep(key, call, program, operands)
-        return functools.partial(program.finish, *operands)
+            new_matcher = program.is_reusable and self._keep(key, call, program, operands)
+        return functools.partial(self._start, program, operands, new_matcher)
 
-    def _keep(self, key: str, call: Call, program: Program, operands: list[Any]) -> None:
+    def _start(self, program: Program, operands: list[Any], new_matcher: Any) -> Any:
+        try:
+            return program.finish(*operands)
+        finally:
+            if new_matcher:  # It is compiled while the device works.
+                self._matchers = (new_matcher(), *self._matchers[: _KEPT - 1])
+
+    def _keep(self, key: str, call: Call, program: Program, operands: list[Any]) -> Any:
         self._programs[key] = program
         if len(self._programs) > _KEPT:
             self._programs.popitem(last=False)
@@ -153,8 +159,7 @@ class Jitted:
         if "decimal" in call.digest.libraries:
             tests.append(functools.partial(changed_settings, {"decimal"}, set()))
         tests += [program.is_current] * bool(program.reads)
-        if matcher := build_matcher(call, program.finish, operands, tests):
-            self._matchers = (matcher, *self._matchers[: _KEPT - 1])
+        return build_matcher(call, program.finish, operands, tests)
 
     def _obtain(self, call: Call, header: Header) -> Program:
         builder = Builder(call, header)

@@ -16,7 +16,7 @@ from stagelift.source import source_of
 
 # The number of a function in the fingerprint, and of a statement in it. Comments move neither.
 Position = tuple[int, int]
-_RAISED_AT = re.compile(r"\(raised at (.*):(\d+), line \2\)")
+_RAISED_AT = r"\(raised at (.*):(\d+), line \2\)"
 
 
 class Saved(NamedTuple):
@@ -39,7 +39,7 @@ def save(call: Call, reports: Sequence[Any]) -> Saved:
 
 def places_in(call: Call, messages: Sequence[str]) -> dict[str, Position]:
     """The position of each line that the messages name, by the words that name it."""
-    found = (match for message in messages for match in _RAISED_AT.finditer(message))
+    found = (match for message in messages for match in re.finditer(_RAISED_AT, message))
     places = {m[0]: _position(_functions(call), Location(m[1], int(m[2]))) for m in found}
     return {words: position for words, position in places.items() if position}
 
@@ -49,7 +49,7 @@ def with_current_lines(call: Call, places: dict[str, Position], message: str) ->
         location = match[0] in places and _location(_functions(call), places[match[0]])
         return f"(raised at {location}, line {location.line})" if location else match[0]
 
-    return _RAISED_AT.sub(current, message)
+    return re.sub(_RAISED_AT, current, message)
 
 
 class Failures:

@@ -3,6 +3,7 @@
 Arrays are tested by type and containers by content, so new weights in a new dictionary match.
 """
 
+import functools
 import itertools
 import keyword
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 from stagelift.compiling.calls import Call
 from stagelift.identity.forms import encode
-from stagelift.identity.guards import MISSING, Read, read, same
+from stagelift.identity.guards import MISSING, Read, define, read, same
 from stagelift.identity.known_types import recipe_for
 from stagelift.identity.values import SCALARS
 
@@ -51,10 +52,10 @@ def _content(value: Any) -> Any:
 
 def build_matcher(
     call: Call, finish: Callable[..., Any], operands: Sequence[Any], tests: Sequence[Any]
-) -> Matcher | None:
+) -> Callable[[], Matcher] | None:
     """Calls `finish` on what stands where `operands` do now, if each of `tests` is as it is now.
 
-    None if the call has read something that can change unseen.
+    It comes uncompiled, or not at all if the call has read something that can change unseen.
     """
     guards = call.snapshot.walker.guards
     contents = [(value, _content(value)) for value in guards.volatile]
@@ -78,10 +79,8 @@ def build_matcher(
         "\n        ".join(writer.lines), ", ".join(map(writer.name, operands))
     )
     helpers = {"same": same, "equal": _equal, "read": read, "content": _content}
-    namespace: dict[str, Any] = writer.constants | helpers | {"MISS": MISS, "finish": finish}
-    exec(compile(source, "<stagelift.jit>", "exec"), namespace)
-    matcher: Matcher = namespace["matcher"]
-    return matcher
+    namespace = writer.constants | helpers | {"MISS": MISS, "finish": finish}
+    return functools.partial(define, "matcher", source, namespace)
 
 
 class _Writer:
@@ -182,6 +181,8 @@ class _Writer:
             self.require(f"{key!r} not in {name}")
         elif kind == "item":
             self.match(f"{name}[{key!r}]", value)
+        elif key == "__defaults__" and value is None:
+            return  # New defaults cannot change a call that needed none.
         elif key != "__class__" or name in self.constants:
             plain = key.isidentifier() and not keyword.iskeyword(key) and value is not MISSING
             found = f"{name}.{key}" if plain else f"read({name}, {key!r})"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stagelift.compiling import places
 from stagelift.compiling.calls import Call, Handle
-from stagelift.identity.guards import MISSING
+from stagelift.identity.guards import MISSING, define
 from stagelift.identity.values import CODE, SCALARS
 
 _TEMPLATE = """
@@ -36,9 +36,7 @@ class Ending(NamedTuple):
         )
         namespace = {"run": run, "failure": failure, "error_code": call.compiler.error_code}
         namespace |= {"constants": self.constants, "write": places.write, "rebuild": _rebuild}
-        exec(compile(source, "<stagelift.jit>", "exec"), namespace)
-        finish: Callable[..., Any] = namespace["finish"]
-        return finish
+        return define("finish", source, namespace)
 
 
 def _rebuild(maker: Any, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:

@@ -1,7 +1,6 @@
 """Rewrite a function's tree so that only what its behaviour depends on is left."""
 
 import ast
-import contextlib
 import inspect
 import re
 import weakref
@@ -102,7 +101,7 @@ class _Rewriter:
 
     def run(self) -> Form:
         form, root = self.form, self.scopes.root
-        tree = self.function(self.source.node)
+        form.tree = self.function(self.source.node)
         if "__class__" in self.code.co_freevars:
             form.refer(Reference("__class__"))
         if self.evaluates_text:
@@ -115,9 +114,7 @@ class _Rewriter:
         details: list[object] = [self.code.co_flags & inspect.CO_ITERABLE_COROUTINE]
         if Detail.TEXT in self.keep:
             details += [self.source.text, self.code.co_firstlineno]
-        form.digest = blake3(encode((_flatten(tree), details))).digest()
-        with contextlib.suppress(ValueError):  # A few f-strings and huge numbers have no text.
-            form.text = ast.unparse(ast.fix_missing_locations(tree))
+        form.digest = blake3(encode((_flatten(form.tree), details))).digest()
         return form
 
     def copy(self, node: Any) -> Any:

@@ -1,5 +1,6 @@
 """What went into a fingerprint, for people to read."""
 
+import ast
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -14,7 +15,7 @@ def explanation(function: Callable[..., object]) -> str:
     sections: dict[str, list[str]] = {}
     innermost = inspect.unwrap(getattr(function, "__func__", function))
     for form in (form for found, form in walker.functions if found is innermost):
-        sections["Canonical form"] = form.text.splitlines()
+        sections["Canonical form"] = _lines(form.tree)
         sections["Arguments and locals"] = [f"{old} -> {new}" for old, new in form.renamed]
         sections["Outer names"] = [f"{_spelt(use)} -> g{n}" for use, n in form.references.items()]
         free = set(innermost.__code__.co_freevars)
@@ -27,6 +28,15 @@ def explanation(function: Callable[..., object]) -> str:
         f"{title}:\n" + textwrap.indent("\n".join(lines), "    ") if lines else f"{title}: none"
         for title, lines in sections.items()
     )
+
+
+def _lines(tree: ast.AST | None) -> list[str]:
+    if tree is None:
+        return ["# No source: the bytecode counts as it is."]
+    try:
+        return ast.unparse(ast.fix_missing_locations(tree)).splitlines()
+    except (ValueError, RecursionError):  # A few f-strings and huge numbers have no text.
+        return []
 
 
 def _spelt(use: Reference) -> str:

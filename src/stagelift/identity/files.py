@@ -21,7 +21,7 @@ _FEW = 256
 _MOST_FILLERS = 64
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
 _FILLED_BY_TOOLS = {"__pycache__", ".git", ".ipynb_checkpoints", STORE_FOLDER}
-_EXTENSION = re.compile(r"\.[a-zA-Z]\w{1,11}\Z")
+_EXTENSION = r"\.[a-zA-Z]\w{1,11}\Z"
 
 
 def is_system_file(path: str) -> bool:
@@ -130,7 +130,7 @@ def _may_be_pattern(text: str) -> bool:
 def _expand(text: str, fillers: list[object]) -> Iterator[str]:
     if text.startswith("~"):
         yield os.path.expanduser(text)
-    if not (extension := _EXTENSION.search(text)):
+    if not (extension := re.search(_EXTENSION, text)):
         return
     if "*" in text and not text.startswith("/*"):
         yield from glob.glob(text, recursive=True)

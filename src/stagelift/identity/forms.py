@@ -1,5 +1,6 @@
 """What one function's code says, apart from the values that it will find when it runs."""
 
+import ast
 import dis
 import enum
 import inspect
@@ -81,7 +82,7 @@ class Form:
     """A function's canonical form. The n-th of `references` stands in it as `g<n>`."""
 
     digest: bytes = b""
-    text: str = ""
+    tree: ast.AST | None = None  # None where there is no source
     renamed: list[tuple[str, str]] = field(default_factory=list)  # (as written, canonical)
     references: dict[Reference, int] = field(default_factory=dict)
     imports: list[Import] = field(default_factory=list)
@@ -117,7 +118,7 @@ def encode(value: object) -> bytes:
 
 def bytecode_form(code: CodeType) -> Form:
     """The form of a function that has no source. It renames nothing."""
-    form = Form(text="# No source: the bytecode counts as it is.")
+    form = Form()
     described = []
     for part in (code, *nested_code(code)):
         names = part.co_names, part.co_varnames, part.co_freevars, part.co_cellvars

@@ -43,9 +43,9 @@ _CLASS_BOOKKEEPING = {
     *("_abc_impl", "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__"),
     *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
 }
-_QUOTED = re.compile(r"(?<!class )'(\w+)'")  # as in list["Node"]
-_MODULE_BOOKKEEPING = re.compile(r"@py.*|__(?!getattr__|all__|version__)\w+__")
-_NOTEBOOK_HISTORY = re.compile(r"In|Out|exit|quit|get_ipython|open|_+|_i*\d*|_[iod]h|_exit_code")
+_QUOTED = r"(?<!class )'(\w+)'"  # as in list["Node"]
+_MODULE_BOOKKEEPING = r"@py.*|__(?!getattr__|all__|version__)\w+__"
+_NOTEBOOK_HISTORY = r"In|Out|exit|quit|get_ipython|open|_+|_i*\d*|_[iod]h|_exit_code"
 
 
 class GraphWalker(LibraryWalker):
@@ -150,7 +150,8 @@ class GraphWalker(LibraryWalker):
         hints = annotations_of(owner)
         home = vars(sys.modules.get(owner.__module__, builtins))
         text = " ".join(
-            h if isinstance(h, str) else " ".join(_QUOTED.findall(repr(h))) for h in hints.values()
+            h if isinstance(h, str) else " ".join(re.findall(_QUOTED, repr(h)))
+            for h in hints.values()
         )
         quoted = [home.get(word) for word in re.findall(r"\w+", text)]
         label = f"an annotation of `{owner.__module__}.{owner.__qualname__}`"
@@ -186,12 +187,10 @@ class GraphWalker(LibraryWalker):
             self.part(f"the extension `{home}`", file_digest(file))
             return
         members = self.guards.mapping(namespace)
-        history = _NOTEBOOK_HISTORY if "get_ipython" in members else None
+        unread = _MODULE_BOOKKEEPING + f"|{_NOTEBOOK_HISTORY}" * ("get_ipython" in members)
         self.emit("module", members.get("__doc__") if Detail.DOCSTRINGS in self.keep else None)
         for name in sorted(members):
-            if not _MODULE_BOOKKEEPING.fullmatch(name) and not (
-                history and history.fullmatch(name)
-            ):
+            if not re.fullmatch(unread, name):
                 self.emit(name)
                 if not self.library_member(members, name, members[name]):
                     self.part(f"global `{home}.{name}`", members[name])

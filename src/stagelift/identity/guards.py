@@ -88,9 +88,13 @@ class Guards:
             names = [f"_{number}_{position}" for position in range(len(operands))]
             namespace.update(zip(names, operands, strict=True))
             clauses.append(test.format(*names))
-        exec(_TEMPLATE.format(" and ".join(clauses)), namespace)
-        hold: Callable[[], bool] = namespace["hold"]
-        return hold
+        return define("hold", _TEMPLATE.format(" and ".join(clauses)), namespace)
+
+
+def define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    exec(compile(source, f"<stagelift {name}>", "exec"), namespace)
+    function: Callable[..., Any] = namespace[name]
+    return function
 
 
 _TEMPLATE = """

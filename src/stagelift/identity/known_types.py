@@ -16,7 +16,7 @@ T = TypeVar("T")
 _PARALLEL_BYTES = 4 << 20
 _CHUNK_ITEMS = 1 << 16
 # These hold addresses or compiled functions, or change when a layer is only called.
-_KERAS_BOOKKEEPING = re.compile(
+_KERAS_BOOKKEEPING = (
     r"_(jit_compile|called|loss_ids|\w*nodes|\w+_by_depth|nnx_\w+|self_\w+|(in|out)puts(_struct)?)"
     r"|(train|test|predict)_function|history|stop_\w+"
 )
@@ -137,7 +137,7 @@ def _jit_options(info: Any) -> object:
 
 def _keras_layer(layer: Any) -> object:
     wiring = layer.get_config() if hasattr(layer, "_operations") else None
-    kept = {k: v for k, v in vars(layer).items() if not _KERAS_BOOKKEEPING.fullmatch(k)}
+    kept = {k: v for k, v in vars(layer).items() if not re.fullmatch(_KERAS_BOOKKEEPING, k)}
     return wiring, kept
 
 

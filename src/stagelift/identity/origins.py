@@ -74,14 +74,14 @@ def package_of_spec(spec: ModuleSpec) -> Package | None:
 
 @functools.cache
 def _package_at(top: str, file: str) -> Package | None:
-    path = Path(file)
     if top == "stagelift":
         return STAGELIFT
-    if path.is_relative_to(_STANDARD_LIBRARY) and _SITE_FOLDERS.isdisjoint(path.parts):
+    parts = os.path.normpath(file).split(os.sep)
+    if is_installed_file(os.sep.join(parts)) and _SITE_FOLDERS.isdisjoint(parts):
         return PYTHON
-    for place in (path, *path.parents):
-        is_top = place.parent.name in _SITE_FOLDERS or place.name.partition(".")[0] == top
-        if is_top and (package := _installed(place.parent, place.name)):
+    for depth, entry in reversed(list(enumerate(parts))[1:]):
+        is_top = parts[depth - 1] in _SITE_FOLDERS or entry.partition(".")[0] == top
+        if is_top and (package := _installed(Path(os.sep.join([*parts[:depth], ""])), entry)):
             return package
     return None
 

@@ -19,7 +19,7 @@ from stagelift.identity.values import SCALARS, Describe
 from stagelift.source.versions import annotations_of
 
 _FORMAT = 1
-_ADDRESS = re.compile(r" at 0x\w+")
+_ADDRESS = r" at 0x\w+"
 # These call the functions that they are given without acting on names or docstrings.
 INCURIOUS = {
     *("python", "stagelift", "numpy", "jax", "jaxlib", "torch", "tensorflow"),
@@ -136,7 +136,7 @@ def _write_names(walker: GraphWalker, *others: GraphWalker) -> None:
         names.append([(i, p) for i, p in enumerate(form.parameters) if i >= first and counts(p)])
         names.append(form.handed_out if curious else [f[0] for f in form.handed_out if shown])
         if id(function) in handed_out and shown:
-            described = function.__doc__, _ADDRESS.sub("", str(annotations_of(function)))
+            described = function.__doc__, re.sub(_ADDRESS, "", str(annotations_of(function)))
             names.append((function.__qualname__, described if curious else None))
     # Two variables with equal values differ once one of them is assigned.
     variables = [variable for w in walkers for variable in w.variables]
