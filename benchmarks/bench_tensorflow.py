@@ -108,8 +108,8 @@ def run():
     batches = tf.data.Dataset.from_tensor_slices(rows).batch(16)
     gc.freeze()  # TensorFlow's own objects would be scanned before every timing.
     with tempfile.TemporaryDirectory() as folder:
-        yield from compare("Collatz (9 lines)", SMALL, [tf.constant(871)], folder, 7)
-        yield from compare("solver with `break`", SOLVER, [matrix, vector], folder, 7)
-        yield from compare("loop over a dataset", DATASET, [batches, vector], folder, 7)
+        yield from compare("Collatz (9 lines)", SMALL, [tf.constant(871)], folder, 20)
+        yield from compare("solver with `break`", SOLVER, [matrix, vector], folder, 20)
+        yield from compare("loop over a dataset", DATASET, [batches, vector], folder, 20)
         lines = len(list(filter(None, LARGE.splitlines())))
         yield from compare(f"{lines} lines", LARGE, [vector, tf.constant(3.0)], folder, 2)

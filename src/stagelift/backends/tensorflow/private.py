@@ -176,6 +176,8 @@ def tracing_into(graph: Any) -> Iterator[None]:
     numbered[graph] = numbered.get(outer, 0)
     with graph.as_default(), auto_control_deps.AutomaticControlDependencies() as order:
         yield
+        if not any(map(is_stateful, graph.get_operations())):  # Spare the search for variables.
+            order._n_operations = graph.num_operations()
     numbered[outer] = numbered[graph]
     graph.control_outputs.extend(order.ops_which_must_run)
     graph.collective_manager_ids_used = order.collective_manager_ids_used
