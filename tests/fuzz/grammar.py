@@ -156,7 +156,8 @@ COMPOUNDS = {
         <flag> if <test> else <flag> | any(<test:e> for e@ in <tensors>) | best is not None
         all(<test:i> for i@ in <wholes>) | <whole> in (0, 2) | <index> not in [1, <whole>]
         <whole> in cells | <whole> in range(1, 4) | isinstance(<whole>, int) | mode in ('a', 'c')
-        (<whole>, <whole>) < (<whole>, 1) | pick is box | found is None | cells == [1, 0, 2]"""),
+        (<whole>, <whole>) < (<whole>, 1) | pick is box | found is None | cells == [1, 0, 2]
+        2* isinstance(<number>, int) | isinstance(total, float)"""),
     "number": _rule("""
         4* <tensor> | 2* <whole> | <real> | 2* <number> + <number> | <number> - <number>
         <number> if <test> else <number> | max(<number>, <number>) | <number> or <number>
@@ -209,6 +210,8 @@ SIMPLE = _rule("""
     2* state.count += <whole> | 2* state.total = state.total + <number> | 4* late = <tensor>
     3* later = <whole> | 4* closure(<tensor>, <whole>) | assert <test> or x > 0, 'raised #'
     2* print(#, <whole>) | print(#, <flag>, mode) | print(f"# {<tensor!>:.2f} {<real!>}")
+    print(#, isinstance(<number>, int), type(<whole> if <test> else <real>) is float)
+    print(#, <flag> if <test> else <whole> or <real>)
     print(#) | print('# {} {}'.format(<real>, <whole>))
     3* found = (<tensor>, <whole>) | found = None | counts[mode] += 1 | counts['b'] = <whole>
     boxes[<whole> % 2].size += 1 | pick = boxes[<whole> % 2] | cells.sort() | x, y = y, <tensor>

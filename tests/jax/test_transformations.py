@@ -231,3 +231,14 @@ def test_flax_linen_names_that_depend_on_the_path_are_refused():
     variables = model.init(jax.random.key(0), x)
     with pytest.raises(stagelift.StagingError, match="test_transformations.py"):
         jax.jit(stagelift.convert(lambda x: model.apply(variables, x)))(x)
+
+
+def test_promoted_numbers_pass_through_tree_functions():
+    def program(x):
+        flags = {"low": bool(x > 0), "high": bool(x > 1)}
+        doubled = jax.tree.map(lambda flag: flag + flag, flags)
+        negated = jax.tree.map(jnp.negative, doubled)
+        return sum(jax.tree.leaves(flags)), doubled, negated, isinstance(doubled["low"], int)
+
+    for x in XS:
+        assert_same(jax.jit(stagelift.convert(program))(x), program(x))

@@ -42,6 +42,32 @@ def arms_differ_in_structure(x):
     return y
 
 
+@refused("NumPy array is changed", ".copy()")
+def constant_changed_after_its_use(x):
+    mask, parts = np.zeros(2, np.float32), []
+    for i in range(2):
+        mask[i] = 1
+        parts.append(x * mask)  # here
+    return parts
+
+
+@refused("NumPy array with another name")
+def chosen_numpy_array_changed_in_place(x):
+    low, high = np.zeros(2), np.ones(2)
+    chosen = high if x > 0 else low
+    chosen += 1  # here
+    return low
+
+
+@refused("NumPy array with another name")
+def carried_numpy_array_changed_in_place(x):
+    first = last = np.zeros(2)
+    while x > 0:
+        x, last = x - 1, last + x
+    last *= 2  # here
+    return first
+
+
 @refused("`path`", "before a trip")
 def carry_grows(x):
     path = jnp.zeros(1)
@@ -161,14 +187,6 @@ def constant_too_large(x):
     if x > 0:  # here
         n = 2**40
     return n
-
-
-@refused("type")
-def type_depends_on_the_path(x):
-    n = 0
-    if x > 0:
-        n = 0.5
-    return isinstance(n, int)  # here
 
 
 @refused("yields")

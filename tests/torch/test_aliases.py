@@ -1,5 +1,6 @@
 """A write in place is seen through every name that eager PyTorch would show it through."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -253,3 +254,14 @@ def test_reshaping_an_outer_tensor_in_place_is_refused():
 
     with pytest.raises(stagelift.StagingError, match=r"test_aliases.py:\d+.*reshapes in place"):
         exported(stagelift.convert(Function(program)), (torch.tensor(UP),))
+
+
+def test_a_numpy_array_that_changes_after_export_took_it_is_refused():
+    def program(x):
+        mask = np.ones(2, np.float32)
+        masked = x * torch.from_numpy(mask)
+        mask[0] = 0
+        return masked
+
+    with pytest.raises(stagelift.StagingError, match="NumPy array is changed"):
+        exported(stagelift.convert(Function(program)), (torch.ones(2),))

@@ -18,7 +18,7 @@ SMALL_STEP = 4096  # a counter that steps by no more than this is not checked fo
 _LOGIC = {"and": "logical_and", "or": "logical_or", "xor": "logical_xor"}
 
 
-def binary(name: str, left: Any, right: Any) -> Any:
+def binary(name: str, left: Any, right: Any, floats_overflow: bool = False) -> Any:
     """Python's operator `name`, where at least one operand is a `Number`."""
     kinds = numbers.kind_of(left), numbers.kind_of(right)
     python = getattr(operator, f"__{name}__")
@@ -33,7 +33,6 @@ def binary(name: str, left: Any, right: Any) -> Any:
         )
     if kind is float and name in ("and", "or", "xor", "lshift", "rshift"):
         return NotImplemented
-    mixed = any(type(side) is numbers.Number and side.mixed for side in (left, right))
     if name == "pow" and kind is not float and numbers.bounds_of(right)[0] < 0:
         return _signed_power(left, right)
     kind = float if name == "truediv" else numbers.wider(kind, int)
@@ -52,9 +51,12 @@ def binary(name: str, left: Any, right: Any) -> Any:
     result = apply(numbers.ARITHMETIC[name], first, second)
     bounds = _result_bounds(name, numbers.bounds_of(left), numbers.bounds_of(right))
     if max(map(abs, bounds)) > numbers.limit(kind):
-        _check_result(name, left, right, result, kind)
+        if kind is int or not floats_overflow:
+            _check_result(name, left, right, result, kind)
         bounds = (bounds[0] if bounds[0] >= 0 else -math.inf, math.inf)
-    number = numbers.Number(result, kind, bounds, mixed and name != "truediv")
+    number = numbers.Number(result, kind, bounds)
+    if name != "truediv":
+        numbers.typed(number, left, right)
     if name in ("add", "sub", "mul") and int in (type(left), type(right)):
         number.line = _moved_line(name, left, right)
     return number

@@ -93,6 +93,7 @@ class Backend(ABC):
     takes_segments = False  # whether `call` deals with any list of traced length, or only its own
     composites: tuple[type, ...] = ()  # immutable values that `split` takes apart
     references: tuple[type, ...] = ()  # variables that are not tensors: `snapshot` reads them
+    tree_functions: tuple[Any, ...] = ()  # that only hand on a tree's leaves, of whatever type
     streams: tuple[type, ...] = ()  # iterables that `source` opens
 
     @abstractmethod
@@ -190,6 +191,10 @@ class Backend(ABC):
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """What `tensor` holds now, as Python would read it: later writes do not reach it."""
+        return tensor
+
+    def distinct(self, tensor: Tensor) -> Tensor:
+        """An equal tensor that is another object, if operations can hand back their operands."""
         return tensor
 
     def stretched(self, first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Spec | None:

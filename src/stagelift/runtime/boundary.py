@@ -14,6 +14,7 @@ from stagelift.runtime import (
     failures,
     forms,
     host,
+    host_arrays,
     layout,
     numbers,
     plain,
@@ -164,6 +165,8 @@ def _finished(
         result = call(session)
         if session.refusal is not None:
             raise session.refusal
+        if given is not None:
+            host_arrays.check_constants()
         if session.has_staged:
             layout.check_copies()
             result = Settler(location).settle(result, "the result")
@@ -173,7 +176,8 @@ def _finished(
                 for slot in list(session.written):
                     settler.settle_slot(slot)
     except NoValue:
-        raised = session.failures[first_failure]
+        # An overflow is the graph's own limit, and not why every path raises.
+        raised = min(session.failures[first_failure:], key=lambda r: type(r.error) is OverflowError)
         raised.error.add_note(f"Raised at {raised.location}; every other path raises too.")
         raise raised.error from None
     return result

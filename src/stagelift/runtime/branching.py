@@ -130,7 +130,7 @@ def branch(
         for key, (form, _) in merged.items()
     }
     for key, (_, sources) in merged.items():
-        layout.note_merged(values[key], sources)
+        layout.note_merged(values[key], sources, [arm.journal for arm in arms])
     result = regions.commit(values)
     if result is ABSENT:
         raise NoValue

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stagelift.runtime import choices, containers, numbers
+from stagelift.runtime import blurring, choices, containers, numbers
 from stagelift.runtime.backend import Parts, Spec, Tensor
 from stagelift.runtime.journal import ABSENT, IMMUTABLE, UNBOUND, Content, Journal
 from stagelift.runtime.session import Staged, current, refuse
@@ -33,14 +33,14 @@ class Scalar:
     value: Any  # in every form, the value that was described; ABSENT in a joined form
     kind: type
     bounds: tuple[float, float]
-    mixed: bool
+    types: tuple[type, ...]  # as of a `Number`; if there are several, its rank is a leaf too
 
 
 @dataclass(eq=False)
 class Array:
     value: Any
     spec: Spec
-    blurred: bool = False  # a Python number on some path
+    number: Scalar | None = None  # what it is on some paths, whose test is a leaf too
 
 
 @dataclass(eq=False)
@@ -110,6 +110,8 @@ def describe(value: Any, journal: Journal, depth: int = 0) -> Form:
     if type(value) is FunctionType:
         return _describe_closure(value, journal, depth)
     form = expand(Same(value))
+    if isinstance(form, Scalar) and type(form.value) is not numbers.Number:
+        return Same(value)
     if isinstance(form, Node):
         if containers.is_mutable(value) and id(value) not in journal.born:
             return Same(value)
@@ -144,11 +146,11 @@ def expand(form: Form) -> Form:
         return form
     value, backend = form.value, current().backend
     value = numbers.scalar_of(value) if numbers.is_symbol(value) else value
-    if type(value) in numbers.KINDS or type(value) is numbers.Number:
-        mixed = type(value) is numbers.Number and value.mixed
-        return Scalar(value, numbers.kind_of(value) or int, numbers.bounds_of(value), mixed)
+    if type(value) in (*numbers.TYPES, numbers.Number) and (kind := numbers.kind_of(value)):
+        return Scalar(value, kind, numbers.bounds_of(value), numbers.types_of(value))
     if backend.is_tensor(value) or _is_numeric_array(value):
-        return Array(value, backend.spec(value), id(value) in current().blurred)
+        blur = blurring.blur_of(value)
+        return Array(value, backend.spec(value), blur.form if blur else None)
     if type(value) is choices.Choice:
         tests, values = zip(*choices.options_of(value), strict=True)
         return Options(value, [Same(option) for option in values], list(tests))
@@ -167,10 +169,11 @@ def _is_numeric_array(value: object) -> bool:
 def tensors_in(form: Form) -> Iterator[Tensor]:
     """The tensors of a described value that may have been made inside its region."""
     if isinstance(form, Scalar):
-        yield form.value.tensor
+        yield from filter(current().backend.is_tensor, (form.value.tensor, form.value.rank))
     elif isinstance(form, Array):
-        if current().backend.is_tensor(form.value):
-            yield form.value
+        blur = current().blurred[id(form.value)] if form.number else None
+        held = (blur.test, blur.rank) if blur else (None, None)
+        yield from filter(current().backend.is_tensor, (form.value, *held))
     elif isinstance(form, Run):
         yield from [*form.value.buffers, form.value.length]
     elif isinstance(form, Node):
@@ -270,13 +273,13 @@ class Joiner:
 
     def _scalars(self, a: Scalar, b: Scalar, first: Form) -> Form:
         kind = numbers.wider(a.kind, b.kind)
-        mixed = a.mixed or b.mixed or a.kind is not b.kind
+        types = numbers.in_order(a.types + b.types)
         bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
         if self.in_loop:  # Only the sign is kept, so that the bounds settle.
             bounds = (0 if bounds[0] >= 0 and kind is not float else -np.inf), np.inf
-        if a is first and (kind, mixed, bounds) == (a.kind, a.mixed, a.bounds):
+        if a is first and (types, bounds) == (a.types, a.bounds):
             return first
-        return Scalar(ABSENT, kind, bounds, mixed)
+        return Scalar(ABSENT, kind, bounds, types)
 
     def _arrays(self, a: Scalar | Array, b: Scalar | Array, first: Form) -> Form | None:
         session = current()
@@ -295,11 +298,18 @@ class Joiner:
                     spec, session.scalar_spec(form.kind)._replace(weak=False)
                 )
                 assert spec is not None
-        blurred = promoted or any(isinstance(f, Array) and f.blurred for f in (a, b))
-        if a is first and isinstance(a, Array) and a.spec == spec:
-            a.blurred = blurred
+        number = self.numbers_in(*(f if isinstance(f, Scalar) else f.number for f in (a, b)))
+        if a is first and isinstance(a, Array) and a.spec == spec and a.number is number:
             return first
-        return Array(ABSENT, spec, blurred)
+        return Array(ABSENT, spec, number)
+
+    def numbers_in(self, a: Scalar | None, b: Scalar | None) -> Scalar | None:
+        """For the paths on which an array is a number. A constant stays one, and needs no check."""
+        if a is None or b is None or (a.types, a.bounds) == (b.types, b.bounds):
+            return a or b
+        joined = self._scalars(a, b, a)
+        assert isinstance(joined, Scalar)
+        return joined
 
     def _children(self, a: Node, b: Node, count: int) -> list[Form]:
         joined = []

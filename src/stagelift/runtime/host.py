@@ -10,8 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from stagelift.runtime import choices, containers, forms, layout, numbers, sequences, streams, text
-from stagelift.runtime.backend import Spec, Tensors
+from stagelift.runtime import (
+    blurring,
+    choices,
+    containers,
+    forms,
+    layout,
+    numbers,
+    sequences,
+    streams,
+    text,
+)
+from stagelift.runtime.backend import Spec, Tensor, Tensors
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
 from stagelift.runtime.session import Staged, current, local, refuse
 
@@ -81,14 +91,13 @@ def to_host(value: Any, shown: bool = True) -> tuple[Tensors, Callable[[list[Any
 def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
     backend, kind = current().backend, type(value)
     if kind is numbers.Number:
-        tensors.append(value.tensor)
-        # The shortest text of a narrow float is the likeliest to be what Python held.
-        python = (lambda array: float(str(array))) if value.kind is float else value.kind
-        return lambda arrays: python(next(arrays))
+        return _plan_number(value.tensor, value.types, value.rank, tensors)
+    if blur := blurring.blur_of(value):
+        tensors.append(blur.test)
+        number = _plan_number(value, blur.form.types, blur.rank, tensors)
+        return partial(_number_or_array, number, _plan_array(value, tensors, shown))
     if backend.is_traced(value):
-        tensors.append(value)
-        spec = backend.spec(value)
-        return (lambda arrays: backend.as_shown(next(arrays), spec)) if shown else next
+        return _plan_array(value, tensors, shown)
     if kind is choices.Choice:
         options = choices.options_of(value)
         tensors += [test for test, _ in options]
@@ -107,6 +116,32 @@ def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
         return lambda arrays: fixed
     plans = [_plan(child, tensors, shown) for child in parts.children]
     return lambda arrays: parts.rebuild([plan(arrays) for plan in plans])
+
+
+def _plan_number(tensor: Tensor, types: tuple[type, ...], rank: Any, tensors: Tensors) -> Finish:
+    tensors += [tensor] if rank is None else [tensor, rank]
+
+    def finish(arrays: Iterator[Any]) -> Any:
+        array, place = next(arrays), 0 if rank is None else int(next(arrays))
+        kind = max(types[0], numbers.TYPES[place], key=numbers.TYPES.index)
+        # The shortest text of a narrow float is the likeliest to be what Python held.
+        return float(str(array)) if kind is float else kind(array)
+
+    return finish
+
+
+def _plan_array(tensor: Tensor, tensors: Tensors, shown: bool) -> Finish:
+    backend = current().backend
+    spec = backend.spec(tensor)
+    tensors.append(tensor)
+    return (lambda arrays: backend.as_shown(next(arrays), spec)) if shown else next
+
+
+def _number_or_array(number: Finish, array: Finish, arrays: Iterator[Any]) -> Any:
+    is_number, value = next(arrays), next(arrays)
+    found = number(itertools.chain([value if is_number else np.zeros_like(value)], arrays))
+    other = array(arrays)
+    return found if is_number else other
 
 
 def _plan_growing(segment: "forms.Segment", tensors: Tensors, shown: bool) -> Finish:
@@ -161,7 +196,7 @@ def _result_form(like: Any) -> "forms.Form":
     if isinstance(like, type) and like in numbers.KINDS:
         like = like()
     if (kind := numbers.kind_of(like)) is not None:
-        return forms.Scalar(None, kind, (-np.inf, np.inf), False)
+        return forms.Scalar(None, kind, (-np.inf, np.inf), numbers.types_of(like))
     if hasattr(like, "shape") and hasattr(like, "dtype"):
         return forms.Array(None, current().backend.spec(like)._replace(weak=False))
     if not isinstance(like, tuple | list | dict) or (parts := containers.split(like)) is None:

@@ -10,12 +10,14 @@ import numpy as np
 
 from stagelift.runtime import (
     arithmetic,
+    blurring,
     branching,
     choices,
     containers,
     failures,
     forms,
     growing,
+    host_arrays,
     layout,
     numbers,
     sequences,
@@ -27,6 +29,8 @@ from stagelift.runtime.session import NoValue, current, either, here, is_staged,
 
 def as_index(value: Any) -> Any:
     """`operator.index(value)`."""
+    if type(value) is numbers.Number and value.kind is float:
+        value = blurring.distinguished(value)
     if type(value) is choices.Choice:
         return choices.dispatch(value, as_index)
     if not is_staged(value):
@@ -34,7 +38,7 @@ def as_index(value: Any) -> Any:
     number = value if type(value) is numbers.Number else numbers.scalar_of(value)
     if number.kind is float:
         raise TypeError("a traced float cannot be interpreted as an integer")
-    return +number
+    return numbers.to_int(number, "trunc")
 
 
 def row(tensor: Tensor, index: Any) -> Tensor:
@@ -175,7 +179,11 @@ def getitem(container: Any, key: Any) -> Any:
     if isinstance(container, list | tuple | deque | range | str) and type(key) is not slice:
         return reader(container)(_position(key, len(container), type(container).__name__))
     if isinstance(container, np.ndarray):
-        container = _checked_for_numpy(container, key)
+        item = getitem(_checked_for_numpy(container, key), key)
+        if current().backend.spec(item).shape or not numbers.is_narrowed(container):
+            return item
+        bounds = int(container.min()), int(container.max())
+        return numbers.Number(item, int, bounds, (np.int64,))
     if current().backend.is_tensor(container):
         if (found := current().backend.getitem(container, key)) is not NotImplemented:
             return found
@@ -239,7 +247,7 @@ def setitem(container: Any, key: Any, value: Any) -> None:
         return choices.dispatch(key, lambda option: setitem(container, option, value))  # type: ignore[no-any-return]
     if type(container) is choices.Choice:
         return choices.dispatch(container, lambda option: setitem(option, key, value))  # type: ignore[no-any-return]
-    branching.touch(container)
+    host_arrays.check_update(branching.touch(container))
     # Once a region has written to it, a wrapper's own checks would compare traced values.
     container = current().wrapped.get(id(current().backend.storage(container)), container)
     if sequences.has_segment(container):

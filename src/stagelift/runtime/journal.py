@@ -283,7 +283,7 @@ class Journal:
 
     def _note_owned(self, holder: Any, extra: int = 0, depth: int = 3) -> None:
         for child, others in _counted(holder):
-            if isinstance(child, list | dict) or attributes(child) is not None:
+            if isinstance(child, list | dict | np.ndarray) or attributes(child) is not None:
                 ours, journal = extra, self.outer
                 while journal is not None:
                     ours, journal = ours + journal.held[id(child)], journal.outer

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from stagelift.errors import Location
-from stagelift.runtime import choices, containers, forms, growing, numbers, plain
+from stagelift.runtime import (
+    blurring,
+    choices,
+    containers,
+    forms,
+    growing,
+    host_arrays,
+    numbers,
+    plain,
+)
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.journal import ABSENT, IMMUTABLE, Content, Journal, children, same_value
 from stagelift.runtime.session import Staged, current, here, refuse
@@ -37,9 +46,11 @@ class Origin:
 def specs(form: "forms.Form") -> list[Spec]:
     session = current()
     if isinstance(form, forms.Scalar):
-        return [session.scalar_spec(form.kind)]
+        return [session.scalar_spec(form.kind), *[session.scalar_spec(int)] * _is_ranked(form)]
     if isinstance(form, forms.Array):
-        return [form.spec]
+        if form.number is None:
+            return [form.spec]
+        return [form.spec, session.scalar_spec(bool), *specs(form.number)[1:]]
     if isinstance(form, forms.Node):
         return [spec for child in form.children for spec in specs(child)]
     if isinstance(form, forms.Options):
@@ -49,6 +60,10 @@ def specs(form: "forms.Form") -> list[Spec]:
         buffers = [_buffer_spec(row, form.capacity) for row in specs(form.element)]
         return [*buffers, session.scalar_spec(int)]
     return []
+
+
+def _is_ranked(form: "forms.Scalar | None") -> bool:
+    return form is not None and len(form.types) > 1
 
 
 def _buffer_spec(row: Spec, capacity: Any) -> Spec:
@@ -70,10 +85,8 @@ def leaves(source: "forms.Form", target: "forms.Form") -> list[Any]:
     source = forms.expand(source)
     if isinstance(source, forms.Options):  # Its options all fit the one target.
         return _collapsed_leaves(source, target)
-    if isinstance(target, forms.Array) and type(number := source.value) is numbers.Number:
-        return [Lazy(lambda resolve: current().backend.snapshot(resolve(number.tensor)))]
     if isinstance(target, forms.Scalar | forms.Array):
-        return [numbers.test_of(source.value)]
+        return _number_leaves(source.value, target)
     if isinstance(target, forms.Run):
         return _run_leaves([source], target)
     assert isinstance(source, forms.Node) and isinstance(target, forms.Node)
@@ -87,6 +100,29 @@ def leaves(source: "forms.Form", target: "forms.Form") -> list[Any]:
         pairs = zip(source.children[fixed:], target.children[fixed:], strict=True)
         found += [leaf for child, form in pairs for leaf in leaves(child, form)]
     return found
+
+
+def _number_leaves(value: Any, target: "forms.Scalar | forms.Array") -> list[Any]:
+    """The value, then the test that it is a Python number and its rank, where the form has them."""
+    backend, number = current().backend, numbers.kind_of(value) is not None
+    found = [int(value) if type(value) is np.int64 else numbers.test_of(value)]
+    blur = current().blurred.get(id(value))
+    if isinstance(target, forms.Array):
+        if type(value) is numbers.Number:
+            found = [Lazy(lambda resolve: backend.snapshot(resolve(value.tensor)))]
+        if target.number is None:
+            return found
+        found.append(blur.test if blur else number)
+        target = target.number
+    if not _is_ranked(target):
+        return found
+    if not (blur or number):
+        return [*found, None]
+    types = blur.form.types if blur else numbers.types_of(value)
+    rank = blur.rank if blur else getattr(value, "rank", None)
+    if rank is None:
+        return [*found, numbers.TYPES.index(types[0])]
+    return [*found, Lazy(lambda resolve: numbers.full_rank(resolve(rank), types))]
 
 
 @dataclass
@@ -249,7 +285,9 @@ def _aligned(first: "forms.Form", second: "forms.Form") -> bool:
     if isinstance(first, forms.Node) and isinstance(second, forms.Node):
         return all(map(_aligned, first.children, second.children))
     if isinstance(first, forms.Scalar | forms.Array):
-        return isinstance(second, forms.Scalar | forms.Array)
+        return (
+            isinstance(second, forms.Scalar | forms.Array) and specs(first)[1:] == specs(second)[1:]
+        )
     return type(first) is forms.Same and type(second) is forms.Same
 
 
@@ -272,12 +310,14 @@ def build(
     if isinstance(form, forms.Same):
         return form.value
     if isinstance(form, forms.Scalar):
-        return numbers.Number(next(tensors), form.kind, form.bounds, form.mixed)
+        tensor, rank = next(tensors), next(tensors) if _is_ranked(form) else None
+        return numbers.Number(tensor, form.kind, form.bounds, form.types, rank)
     if isinstance(form, forms.Array):
-        tensor = next(tensors)
-        if form.blurred:
-            session.blurred[id(tensor)] = tensor
-        return tensor
+        if form.number is None:
+            return next(tensors)
+        tensor, test = session.backend.distinct(next(tensors)), next(tensors)
+        rank = next(tensors) if _is_ranked(form.number) else None
+        return blurring.note(blurring.Blur(tensor, test, form.number, rank))
     if isinstance(form, forms.Options):
         options = [(next(tensors), build(f, tensors, origin, shared)) for f in form.forms]
         return choices.Choice(options, origin)
@@ -311,7 +351,7 @@ class Copy:
         return not same_value(now, Content(list, None, tuple(self.content)))
 
 
-def note_merged(value: Any, sources: list["forms.Form"]) -> None:
+def note_merged(value: Any, sources: list["forms.Form"], journals: list[Journal]) -> None:
     """Remember the objects that a merged array or container stands for."""
     session = current()
     if type(value) in IMMUTABLE or isinstance(value, Staged | Content):
@@ -320,6 +360,10 @@ def note_merged(value: Any, sources: list["forms.Form"]) -> None:
     for array in objects:
         if type(array) is np.ndarray and array is not value and array.flags.writeable:
             session.copies.append(Copy(array, [array.copy()], Origin("a value", here())))
+            if all(id(array) not in j.owned and id(array) not in j.born for j in journals):
+                host_arrays.note_stand_in(value)
+        elif id(array) in session.numpy_aliases:
+            host_arrays.note_stand_in(value)
     objects = [one for old in objects for one in session.merged.get(id(old), [old])]
     if all(old is not value for old in objects):
         session.merged[id(value)] = [value, *objects[:_REMEMBERED]]
@@ -369,16 +413,19 @@ def stack(values: list[Any]) -> "forms.Segment":
     session = current()
     if len(values) == 1 and type(values[0]) is forms.Segment:
         return values[0]
-    if values and {type(value) for value in values} <= {int, float, bool}:  # the quick, common case
-        kinds = {type(value) for value in values}
-        kind = numbers.wider(*kinds)
+    kinds = set(map(type, values))
+    if kinds and kinds <= {int, float, bool}:  # the quick, common case
+        kind, types = numbers.wider(*kinds), numbers.in_order(kinds)
         for extreme in (min(values), max(values)):
             numbers.tensor_of(extreme, kind)
         bounds = (min(values), max(values)) if kind is not float else (-np.inf, np.inf)
-        element: forms.Form = forms.Scalar(ABSENT, kind, bounds, len(kinds) > 1)
-        spec = session.scalar_spec(kind)._replace(shape=(len(values),))
-        buffer = session.backend.convert(np.array(values, spec.dtype), spec)
-        return forms.Segment(element, [buffer], session.scalar(len(values)), len(values))
+        element: forms.Form = forms.Scalar(ABSENT, kind, bounds, types)
+        columns = values, [numbers.TYPES.index(type(value)) for value in values]
+        buffers = [
+            session.backend.convert(np.array(column, row.dtype), row._replace(shape=(len(values),)))
+            for column, row in zip(columns, specs(element), strict=False)
+        ]
+        return forms.Segment(element, buffers, session.scalar(len(values)), len(values))
     node = forms.expand(forms.Same(list(values)))
     assert isinstance(node, forms.Node)
     elements, capacity = forms.split_tail(node, 0)

@@ -73,25 +73,21 @@ class Loop:
             form = forms.expand(forms.Same(slot.get()))
             if self.variables.need_at_start(slot) is Need.DEAD:
                 continue
+            earlier = known.get(slot.label)
             if isinstance(form, forms.Array) and session.backend.is_tensor(form.value):
                 given = (spec for tensor, spec in self.invariants if tensor is form.value)
                 spec = session.backend.common_spec(form.spec, next(given, form.spec))
-                guess[slot] = forms.Array(ABSENT, spec or form.spec, form.blurred)
+                number = form.number and joiner.numbers_in(
+                    form.number, getattr(earlier, "number", None)
+                )
+                guess[slot] = forms.Array(ABSENT, spec or form.spec, number)
             elif isinstance(form, forms.Node) and slot in self.variables.counters:
                 guess[slot] = forms.describe(form.value, session.new_journal())
             elif isinstance(form, forms.Scalar) and (
-                slot in self.variables.counters
-                or slot.label in known
-                or type(form.value) is numbers.Number
+                slot in self.variables.counters or earlier or type(form.value) is numbers.Number
             ):
                 guess[slot] = joiner.join(forms.Same(form.value), _abstract(form))
-            earlier = known.get(slot.label)
-            if (
-                slot in guess
-                and earlier
-                and layout.specs(earlier)[0].shape == layout.specs(form)[0].shape
-            ):
-                if isinstance(form, forms.Scalar) and form.kind is not bool:
+                if earlier and not layout.specs(earlier)[0].shape and form.kind is not bool:
                     guess[slot] = joiner.join(guess[slot], earlier)
         return guess
 
@@ -169,7 +165,7 @@ class Loop:
     def _emit(self, go: Any, carried: dict[Slot, forms.Form], outcome: Outcome) -> None:
         session = current()
         backend, joiner = session.backend, forms.Joiner(outcome.written(), loose=True)
-        go_form = forms.Scalar(ABSENT, bool, (0, 1), False)
+        go_form = forms.Scalar(ABSENT, bool, (0, 1), (bool,))
         result = outcome.forms[RESULT]
         # key -> (its form in the graph, before the loop, after a trip)
         state: dict[Any, tuple[forms.Form, forms.Form, forms.Form]] = {}
@@ -215,7 +211,7 @@ class Loop:
             for key, (form, _, _) in state.items()
         }
         for key, (_, *sources) in state.items():
-            layout.note_merged(values[key], sources)
+            layout.note_merged(values[key], sources, [outcome.journal])
         regions.commit(values)
         if result.value is ABSENT and go is True:
             raise NoValue
@@ -237,7 +233,7 @@ def search(size: Any, matches: Callable[[Any], Any]) -> Any:
 
 
 def _abstract(form: forms.Scalar) -> forms.Scalar:
-    return forms.Scalar(ABSENT, form.kind, form.bounds, form.mixed)
+    return forms.Scalar(ABSENT, form.kind, form.bounds, form.types)
 
 
 def _replaced(before: forms.Form, after: forms.Form, joined: forms.Form) -> bool:

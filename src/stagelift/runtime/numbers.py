@@ -1,10 +1,11 @@
 """Python numbers that depend on traced values, and keep Python's arithmetic."""
 
 import functools
+import itertools
 import math
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,6 +15,8 @@ from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.session import Staged, current, either, refuse
 
 KINDS = (bool, int, float)
+# Arithmetic gives the later of its operands' types. NumPy's int is here because it would wrap.
+TYPES = (bool, int, np.int64, float)
 ANY = (-math.inf, math.inf)
 
 Bounds = tuple[float, float]
@@ -22,15 +25,21 @@ Bounds = tuple[float, float]
 class Number(Staged):
     """A 0-d tensor that eager Python holds as a bool, int or float."""
 
-    __slots__ = ("bounds", "facts", "kind", "line", "mixed", "table", "tensor")
+    __slots__ = ("bounds", "facts", "kind", "line", "rank", "table", "tensor", "types")
     __array_priority__ = 1000  # NumPy's operators give way to ours
 
     def __init__(
-        self, tensor: Tensor, kind: type, bounds: Bounds = ANY, mixed: bool = False
+        self,
+        tensor: Tensor,
+        kind: type,
+        bounds: Bounds = ANY,
+        types: tuple[type, ...] = (),
+        rank: Tensor | None = None,
     ) -> None:
         self.tensor, self.kind = tensor, kind
         self.bounds = (0, 1) if kind is bool else bounds
-        self.mixed = mixed  # a narrower kind on some paths
+        self.types = types or (kind,)  # that it has on one path or another, in order
+        self.rank = rank if len(self.types) > 1 else None  # see `full_rank`
         # A comparison with a constant, and the bounds where it is true and where it is false.
         self.facts: deque[tuple[Tensor, Bounds, Bounds]] = deque(maxlen=8)
         self.line = tensor, 1, 0  # an int equals `line[0] * line[1] + line[2]`
@@ -42,7 +51,15 @@ class Number(Staged):
         def __floordiv__(self, other: Any) -> Any: ...
 
     def operand(self, other: Tensor | None = None) -> Tensor:
-        return current().backend.as_operand(self.tensor, other)
+        backend = current().backend
+        if self.types == (np.int64,):
+            return backend.convert(self.tensor, backend.spec(self.tensor)._replace(weak=False))
+        return backend.as_operand(self.tensor, other)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or np.int64 not in self.types:
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
+        return getattr(self.operand(), name)
 
     def __jax_array__(self) -> Tensor:
         return self.operand()
@@ -69,7 +86,10 @@ class Number(Staged):
     __deepcopy__ = __copy__
 
     def __pos__(self) -> "Number":
-        return widen(self, int)
+        if bool not in self.types:
+            return self
+        kind = wider(self.kind, int)
+        return typed(Number(tensor_of(self, kind), kind, self.bounds), self)
 
     def __neg__(self) -> Any:
         low, high = bounds_of(self)
@@ -186,8 +206,38 @@ def kind_of(value: object) -> type | None:
     if type(value) is Number:
         return value.kind
     if isinstance(value, np.generic):
-        return None
+        return int if is_narrowed(value) else None
     return next((kind for kind in KINDS if isinstance(value, kind)), None)
+
+
+def is_narrowed(value: Any) -> bool:
+    """Whether a NumPy value has 64-bit integers, which the framework's do not hold."""
+    return bool(value.dtype == np.int64) and current().backend.spec(value).dtype != "int64"
+
+
+def types_of(value: Any) -> tuple[type, ...]:
+    if type(value) is Number:
+        return value.types
+    return (np.int64 if type(value) is np.int64 else kind_of(value) or int,)
+
+
+def in_order(types: Iterable[type]) -> tuple[type, ...]:
+    return tuple(sorted(set(types), key=TYPES.index))
+
+
+def full_rank(rank: Tensor, types: tuple[type, ...]) -> Tensor:
+    """The position in `TYPES` of a number's type on the path taken. Its `rank` may be lower."""
+    return current().backend.apply("maximum", rank, current().scalar(TYPES.index(types[0])))
+
+
+def typed(number: Number, *operands: Any) -> Number:
+    """`number`, with the types that arithmetic on `operands` gives."""
+    combinations = itertools.product([int], *map(types_of, operands))
+    number.types = in_order(max(types, key=TYPES.index) for types in combinations)
+    if len(number.types) > 1:
+        ranks = [v.rank for v in operands if type(v) is Number and v.rank is not None]
+        number.rank = functools.reduce(functools.partial(current().backend.apply, "maximum"), ranks)
+    return number
 
 
 def dtype_kind(dtype: object) -> type | None:
@@ -202,6 +252,7 @@ def wider(*kinds: Any) -> type:
 def bounds_of(value: Any) -> Bounds:
     """For a float, these say nothing of NaN."""
     if type(value) is not Number:
+        value = int(value) if type(value) is np.int64 else value
         return (value, value) if value == value else ANY
     (low, high), may_be_nan = value.bounds, value.kind is float
     for test, if_true, if_false in value.facts:
@@ -258,13 +309,6 @@ def from_numpy(array: Any) -> Tensor:
     return current().backend.convert(array, spec)
 
 
-def widen(number: Number, kind: type) -> Number:
-    kind = wider(number.kind, kind)
-    if kind is number.kind:
-        return number
-    return Number(tensor_of(number, kind), kind, number.bounds)
-
-
 def from_test(test: Any) -> Any:
     if type(test) is bool:
         return test
@@ -309,7 +353,7 @@ def scalar_of(tensor: Tensor) -> Number:
 
 def _unary(function: str, number: Number, bounds: Bounds) -> Number:
     result = current().backend.apply(function, number.tensor)
-    return Number(result, number.kind, bounds, number.mixed)
+    return Number(result, number.kind, bounds, number.types, number.rank)
 
 
 def forbid_rolled_rounding() -> None:
@@ -319,7 +363,8 @@ def forbid_rolled_rounding() -> None:
 
 def to_int(number: Number, rounding: str) -> Number:
     if number.kind is not float:
-        return widen(number, int)
+        same = number.types == (int,)
+        return number if same else Number(tensor_of(number, int), int, number.bounds)
     forbid_rolled_rounding()
     apply = current().backend.apply
     whole = apply(rounding, number.tensor)

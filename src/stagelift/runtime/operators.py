@@ -6,9 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from stagelift.runtime import branching, choices, forms, host, looping, numbers, sequences, text
+from stagelift.runtime import (
+    blurring,
+    branching,
+    choices,
+    forms,
+    host,
+    looping,
+    numbers,
+    sequences,
+    text,
+)
 from stagelift.runtime.journal import IMMUTABLE
-from stagelift.runtime.session import Staged, current, is_staged, local, negate, refuse
+from stagelift.runtime.session import Staged, is_staged, local, negate, refuse
 
 Thunk = Callable[[], Any]
 
@@ -46,14 +56,12 @@ def is_(left: Any, right: Any) -> Any:
     if local.session is None or not local.session.has_staged:
         return False
     for ours, other in ((left, right), (right, left)):
-        if type(ours) is choices.Choice:
-            return choices.dispatch(ours, lambda option, other=other: is_(option, other))  # type: ignore[misc]
+        options = blurring.distinguished(ours) if numbers.kind_of(other) else ours
+        if type(options) is choices.Choice:
+            return choices.dispatch(options, lambda option, other=other: is_(option, other))  # type: ignore[misc]
     for ours, other in ((left, right), (right, left)):
-        if type(ours) is numbers.Number and (kind := numbers.kind_of(other)):
-            check_kind(ours)
-            return kind is ours.kind and ours == other
-        if id(ours) in local.session.blurred and type(other) is bool:
-            check_kind(ours)
+        if type(ours) is numbers.Number and numbers.kind_of(other):
+            return ours.types == numbers.types_of(other) and ours == other
         if any(other is source for source in local.session.merged.get(id(ours), ())):
             raise refuse(
                 "`is` compares two values that are one object on some paths only",
@@ -64,17 +72,6 @@ def is_(left: Any, right: Any) -> Any:
 
 def is_not(left: Any, right: Any) -> Any:
     return not_(is_(left, right))
-
-
-def check_kind(value: Any) -> None:
-    """Refuse to tell the type of a value that has different types on different paths."""
-    mixed = value.mixed if type(value) is numbers.Number else id(value) in current().blurred
-    if mixed:
-        raise refuse(
-            "the type of a value is asked for, but it depends on the path taken: the graph holds "
-            "a number of one type where Python would hold either",
-            "give it one type on every path, such as 0.0 in place of 0.",
-        )
 
 
 def equal(left: Any, right: Any) -> Any:

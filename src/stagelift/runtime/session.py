@@ -59,8 +59,10 @@ class Session:
         self.negations: dict[int, tuple[Tensor, Tensor]] = {}
         self.loop_guesses: dict[Hashable, Any] = {}
         self.copies: list[Any] = []
-        self.blurred: dict[int, Tensor] = {}  # tensors that are Python numbers on some path
+        self.blurred: dict[int, Any] = {}  # the `Blur` of each tensor that has one, by its id
         self.merged: dict[int, list[Any]] = {}  # a merged value, and the objects that it may be
+        self.constants: list[tuple[Any, int, Location | None]] = []  # see `host_arrays`
+        self.numpy_aliases: dict[int, Tensor] = {}
         self.wrapped: dict[int, object] = {}  # lists that the framework's wrappers read natively
         self.generators: dict[int, Any] = {}
         self.on_host: dict[int, tuple[object, Location | None]] = {}

@@ -6,14 +6,13 @@ does, for every trip, and the graph looks the result up.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from stagelift.runtime import numbers
+from stagelift.runtime import growing, layout, numbers
 from stagelift.runtime.backend import Tensor
-from stagelift.runtime.session import current, refuse
+from stagelift.runtime.session import refuse
 
 
 class Table(NamedTuple):
@@ -51,24 +50,14 @@ def exactly(
 
 
 def _looked_up(table: Table) -> Any:
-    session, values = current(), table.values()
+    values, limit = table.values(), numbers.limit(float)
     kinds = set(map(type, values))
-    kind, *others = {float} if kinds == {int, float} else kinds
-    low, high = (min(values), max(values)) if kind in numbers.KINDS and not others else (0, 0)
-    if (
-        others
-        or kind not in numbers.KINDS
-        or (kind is int and not numbers.fits(max(-low, high), int))
-    ):
+    if not kinds <= set(numbers.KINDS):
         raise refuse("this loop computes what a graph cannot hold from its index", "unroll it.")
-    if kind is not float and low == high:
-        return low
-    spec = session.scalar_spec(kind)._replace(shape=(len(values),))
-    with np.errstate(over="ignore"):
-        column = session.backend.convert(np.array(values, spec.dtype), spec)
-    tensor = session.backend.take(column, table.position)
-    number = (
-        numbers.Number(tensor, kind) if kind is float else numbers.Number(tensor, kind, (low, high))
-    )
-    number.table, number.mixed = table, len(kinds) > 1
+    if kinds in ({int}, {bool}) and min(values) == max(values):
+        return values[0]
+    # The table keeps what is too large for the graph, for later arithmetic to scale down.
+    held = [v * math.inf if type(v) is float and abs(v) > limit else v for v in values]
+    number = growing.element(layout.stack(held), table.position)
+    number.table = table
     return number

@@ -23,6 +23,7 @@ _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert
 _OPERATORS |= {ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos"}
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+_DIVISIONS = ast.Div, ast.FloorDiv, ast.Mod
 _DEFINITION = frozenset({"__code__", "__defaults__", "__kwdefaults__"})
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
 
@@ -183,8 +184,8 @@ class Rewriter:
             if self.full and len(chain) < 100:
                 call = hook("binary", link, self._name_of(link, link.op), result, right)
                 result = self.made(link, call)
-            elif type(link.op) is ast.Mod and type(link.right) is not ast.Constant:
-                result = hook("modulo", link, result, right)
+            elif type(link.op) in _DIVISIONS and type(link.right) is not ast.Constant:
+                result = hook("divided", link, self._name_of(link, link.op), result, right)
             else:
                 result = changed(link, left=result, right=right)
         return result
@@ -319,12 +320,9 @@ class Rewriter:
 
     def _Assign(self, node: ast.Assign) -> Any:
         result = self.inside(node)
-        if (
-            self.full
-            and isinstance(node.targets[0], ast.Tuple | ast.List)
-            and len(node.targets) == 1
-        ):
-            result.value = hook("iterable", node.value, result.value)
+        unpacks = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List)
+        if unpacks and (self.full or type(node.value) is not ast.Tuple):
+            result.value = hook("iterable" if self.full else "spread_out", node.value, result.value)
         return result
 
     def _AugAssign(self, node: ast.AugAssign) -> Any:

@@ -159,7 +159,8 @@ def _try_except(frame: "Interpreter", node: ast.Try) -> None:
     graph, thrown = frame.plan.accesses.graph if pending else None, len(frame.session.thrown)
 
     def onward() -> list[Any]:
-        later = [graph.first[h] for _, _, h in pending if h] if graph else []
+        blocks = [*(handler for _, _, handler in pending if handler), *node.finalbody[:1]]
+        later = [graph.first[block] for block in blocks] if graph else []
         return [*frame.following(node), *later]
 
     frame.catch_sites.append(node)  # Its handlers have yet to read their variables.

@@ -13,6 +13,7 @@ from stagelift.runtime import (
     choices,
     failures,
     host,
+    host_arrays,
     indexing,
     operators,
     plain,
@@ -40,20 +41,30 @@ _PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain 
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 HASHED = frozenset({dict, set, frozenset, str, range})
-window = indexing.window
-KEYS, CONTAINERS = plain.keys, plain.containers
 
 
 def find(name: str, sites: Sequence[Site] = ()) -> Any:
-    if name.isdigit():
-        return sites[int(name)]
-    return _named(name)
+    return sites[int(name)] if name.isdigit() else _table()[name]
 
 
 @functools.cache
-def _named(name: str) -> Any:
-    homes = sys.modules[__name__], protocols, operators, calls, iterables, interpreter, handlers
-    return next(getattr(home, name) for home in (*homes, choices, builtins) if hasattr(home, name))
+def _table() -> dict[str, Any]:
+    """Made on first use, since these modules import this one."""
+    homes = {
+        builtins: "int slice type",
+        calls: "callee callee_for_effect redefined",
+        choices: "bound",
+        handlers: "Managed",
+        host_arrays: "check_update",
+        indexing: "window",
+        interpreter: "interpret resume",
+        iterables: "Visitor collect each when",
+        operators: "as_text is_ is_not shown",
+        protocols: "and_ as_bool attribute binary chained divided getitem if_ in_ in_place "
+        "iterable made not_ not_in or_ subscripted target truth unary",
+    }
+    found = {name: getattr(home, name) for home, names in homes.items() for name in names.split()}
+    return globals() | found | {"KEYS": plain.keys, "CONTAINERS": plain.containers}
 
 
 def _hand_over(site: Site, value: Any = None) -> Handover:
@@ -172,7 +183,7 @@ def watch(value: Any, holder: Any) -> Any:
 
 def spread_out(value: Any) -> Any:
     """`*value` in native code, which would take a list's segment for one element."""
-    return value if KEYS else protocols.iterable(value)
+    return value if plain.keys else protocols.iterable(value)
 
 
 def delegated(source: Any) -> Any:

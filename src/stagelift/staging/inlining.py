@@ -82,6 +82,14 @@ class InlinedForm(NativeForm):
             call.args[0], None, None, lambda v: changed(call, args=[v, *call.args[1:]])
         )
 
+    def _on_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        if self.full or type(node.target) is not ast.Name:
+            return [self.visit(node)]
+        check = hook("check_update", node, changed(node.target, ctx=LOAD))
+        kind, keys = (ast.Constant(MARK + name, **at(node)) for name in ("int", "KEYS"))
+        is_wary = ast.Compare(kind, [ast.NotIn()], [keys], **at(node))
+        return [ast.If(is_wary, [ast.Expr(check, **at(node))], [], **at(node)), self.visit(node)]
+
     def _IfExp(self, node: ast.IfExp) -> Any:
         call = super()._IfExp(node)
         short = _is_short(node.body) and _is_short(node.orelse)

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 from stagelift.runtime import (
+    blurring,
     choices,
     effects,
     failures,
@@ -71,12 +72,7 @@ def _cast(original: Any, value: Any, *rest: Any, **options: Any) -> Any:
     if original is operator.index:
         return indexing.as_index(value)
     number = mathematics.as_number(value)
-    return mathematics.as_float(number) if original is float else _exactly_int(number)
-
-
-def _exactly_int(number: Number) -> Number:
-    whole = numbers.to_int(number, "trunc")
-    return Number(whole.tensor, int, whole.bounds)
+    return mathematics.as_float(number) if original is float else numbers.to_int(number, "trunc")
 
 
 @overrides(pow)
@@ -109,15 +105,13 @@ def _isclose(a: Any, b: Any, **tolerances: Any) -> Any:
 
 
 def isinstance_(value: Any, kinds: Any) -> Any:
+    if local.session is not None and local.session.has_staged:
+        value = blurring.distinguished(value)
     kind = type(value)
     if kind is choices.Choice:
         return choices.dispatch(value, lambda option: isinstance_(option, kinds))
     if kind is Number:
-        narrower = numbers.KINDS[1 : numbers.KINDS.index(value.kind)] if value.mixed else ()
-        answers = {isinstance(each(), kinds) for each in (value.kind, *narrower)}
-        if len(answers) > 1 or (value.mixed and kinds is bool):
-            operators.check_kind(value)
-        return answers.pop()
+        return isinstance(value.types[0](), kinds)
     if kind is sequences.Range:
         return issubclass(range, kinds)
     return isinstance(value, kinds)
@@ -127,11 +121,10 @@ def isinstance_(value: Any, kinds: Any) -> Any:
 def _type(value: Any, *rest: Any, **options: Any) -> Any:
     if rest:
         return type(value, *rest, **options)
-    if type(value) is choices.Choice:
+    if type(value := blurring.distinguished(value)) is choices.Choice:
         return choices.dispatch(value, _type)
-    operators.check_kind(value)
     if type(value) is Number:
-        return value.kind
+        return value.types[0]
     return {sequences.Range: range, text.Text: str}.get(type(value), type(value))
 
 
@@ -146,10 +139,12 @@ def _text(original: Any, *arguments: Any, **options: Any) -> Any:
 def _getattr(original: Any, value: Any, name: Any, *default: Any) -> Any:
     if type(name) is choices.Choice:
         return choices.dispatch(name, lambda option: _getattr(original, value, option, *default))
-    if type(value) is choices.Choice:
-        return choices.dispatch(value, lambda option: _getattr(original, option, name, *default))
     if original is getattr and not default:
         return protocols.attribute(value, name)
+    if type(value := blurring.distinguished(value)) is choices.Choice:
+        return choices.dispatch(value, lambda option: _getattr(original, option, name, *default))
+    if type(value) is Number and not hasattr(value.types[0], name):
+        value = value.types[0]()  # The stand-in has attributes of its own.
     found = getattr(value, name, UNBOUND)
 
     def answer(option: Any) -> Any:

@@ -5,7 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stagelift.runtime import branching, choices, forms, numbers, operators, regions, sequences
+from stagelift.runtime import (
+    blurring,
+    branching,
+    choices,
+    forms,
+    numbers,
+    operators,
+    regions,
+    sequences,
+)
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import negate
 from stagelift.staging import chains, inspections, protocols
@@ -90,7 +99,7 @@ def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
         return protocols.truth(protocols.binary("eq", value, frame.value(pattern.value)))
     if type(pattern) is ast.MatchSingleton:
         return branching.truth(operators.is_(value, pattern.value))
-    if type(value) is choices.Choice:
+    if type(value := blurring.distinguished(value)) is choices.Choice:
         found = choices.dispatch(value, lambda v: numbers.from_test(_matches(frame, pattern, v)))
         return numbers.test_of(found)
     if sequences.has_segment(value):

@@ -9,10 +9,12 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from stagelift.runtime import (
+    blurring,
     branching,
     choices,
     failures,
     host,
+    host_arrays,
     indexing,
     operators,
     sequences,
@@ -105,7 +107,13 @@ def unary(name: str, value: Any) -> Any:
     if type(value) is choices.Choice:
         return choices.dispatch(value, partial(unary, name))
     method = in_python(value, f"__{name}__")
-    return method() if method else getattr(operator, name)(value)
+    return method() if method else _operate(name, getattr(operator, name), value)
+
+
+def _operate(name: str, python: Callable[..., Any], *operands: Any) -> Any:
+    if local.session is None or not local.session.blurred:
+        return python(*operands)
+    return blurring.operate(name, python, *operands)
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
@@ -132,7 +140,14 @@ def binary(name: str, left: Any, right: Any) -> Any:
                 method = special(receiver, method_name)
             if method and (result := method(other)) is not NotImplemented:
                 return result
-    return getattr(operator, f"__{name}__")(left, right)
+    return _operate(name, getattr(operator, f"__{name}__"), left, right)
+
+
+def divided(name: str, left: Any, right: Any) -> Any:
+    """`/`, `//` or `%` in native code: where Python would divide numbers, zero is an error."""
+    if type(left) is str and name == "mod":
+        return operators.modulo(left, right)
+    return _operate(name, getattr(operator, name), left, right)
 
 
 def _as_sequences(method: str, left: Any, right: Any) -> tuple[Any, Any] | None:
@@ -187,14 +202,14 @@ def chained(names: str, left: Any, right: Any, *later: Callable[[], Any]) -> Any
 def in_place(name: str, left: Any, right: Any) -> Any:
     if type(left) is choices.Choice:
         return choices.dispatch(left, lambda option: in_place(name, option, right))
+    host_arrays.check_update(left)
     if method := in_python(left, f"__i{name}__"):
         result = method(right)
         return binary(name, left, right) if result is NotImplemented else result
     if class_attribute(type(left), f"__i{name}__") is None:
         return binary(name, left, right)
-    return failures.unless_raised(
-        lambda: getattr(operator, f"__i{name}__")(branching.touch(left), right)
-    )
+    python = getattr(operator, f"__i{name}__")
+    return failures.unless_raised(lambda: _operate(name, python, branching.touch(left), right))
 
 
 def attribute(value: Any, name: str) -> Any:

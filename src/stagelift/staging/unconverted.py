@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stagelift.runtime import (
+    blurring,
     branching,
     choices,
     containers,
@@ -71,6 +72,10 @@ def call_as_is(
             forms.Segment.used_whole(items)
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
+    if getattr(function, "__name__", "") in ("is_tensor", "isscalar") and len(given) == 1:
+        return _is_array(function, given[0])
+    if owner is Owner.FRAMEWORK and function in session.backend.tree_functions:
+        return _walk_tree(function, *arguments, **options)
     if owner is Owner.FRAMEWORK:
         if arguments and _is_callable_object(arguments[0]) and session.backend.transforms(function):
             arguments = api.wrap(arguments[0], True), *arguments[1:]
@@ -91,6 +96,20 @@ def call_as_is(
     if getattr(function, "__name__", "") == "default_rng" and result is not (*given, None)[0]:
         effects.note_seeded(result)
     return result
+
+
+def _is_array(question: Callable[[Any], bool], value: Any) -> Any:
+    if type(value := blurring.distinguished(value)) is choices.Choice:
+        return choices.dispatch(value, partial(_is_array, question))
+    return question(value.types[0]() if type(value) is numbers.Number else value)
+
+
+def _walk_tree(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Promoted numbers stay what they are, on their way to the user's function and back."""
+    _mapped(arguments, lambda leaf: leaf.used_whole() if type(leaf) is forms.Segment else leaf)
+    if arguments and ("map" in function.__name__ or "reduce" in function.__name__):
+        arguments = calls.lazily(arguments[0]), *arguments[1:]
+    return function(*arguments, **options)
 
 
 def _reads_lists(function: Any) -> bool:

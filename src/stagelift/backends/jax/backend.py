@@ -13,6 +13,7 @@ from stagelift.backends.jax import costs, devices, host, modules, private, switc
 from stagelift.backends.jax.gate import gated
 from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
+from stagelift.runtime import host_arrays
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
 
 _SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
@@ -65,6 +66,11 @@ def _dtype(dtype: Any) -> Any:
 class JaxBackend(Backend):
     name = "jax"
     packages = frozenset({"jax", "jaxlib", "flax", "equinox", "optax", "chex", "jaxtyping"})
+    tree_functions = tuple(
+        function
+        for name in ("map", "map_with_path", "reduce", "leaves", "flatten", "unflatten")
+        for function in (getattr(jax.tree, name), getattr(jax.tree_util, f"tree_{name}"))
+    )
 
     @property
     def default_dtypes(self) -> Mapping[type, str]:  # type: ignore[override]
@@ -208,6 +214,9 @@ class JaxBackend(Backend):
         spec = self.spec(scalar)
         return self.convert(scalar, spec._replace(weak=spec.dtype != "bool"))
 
+    def distinct(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
     def as_shown(self, array: Any, spec: Spec) -> Any:
         shown = np.asarray(array).view(_ShownArray)
         shown.suffix = ", weak_type=True" if spec.weak else ""
@@ -248,4 +257,5 @@ class JaxBackend(Backend):
         return Parts(tree, children, functools.partial(jax.tree.unflatten, tree))
 
 
+private.watch_constants(host_arrays.note_constant)
 BACKEND = JaxBackend()

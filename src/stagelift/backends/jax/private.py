@@ -250,5 +250,17 @@ def keep_inside_scans(effect: Effect) -> None:
     )
 
 
+def watch_constants(note: Callable[[Any], None]) -> None:
+    """Call `note` on each constant of a trace, which JAX keeps with no copy."""
+    kind: Any = _partial_eval.DynamicJaxprTrace
+    new_const = kind.new_const
+
+    def noted(self: Any, value: Any, *arguments: Any, **options: Any) -> Any:
+        note(value)
+        return new_const(self, value, *arguments, **options)
+
+    kind.new_const = noted
+
+
 def is_tracing() -> bool:
     return _core.trace_ctx.trace is not _core.eval_trace

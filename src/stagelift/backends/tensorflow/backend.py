@@ -41,6 +41,7 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     packages = frozenset({"tensorflow", "keras", "tf_keras", "tensorflow_probability"})
     default_dtypes = MappingProxyType({bool: "bool", int: "int32", float: "float32"})
+    tree_functions = tf.nest.map_structure, tf.nest.flatten, tf.nest.pack_sequence_as
     skips_untaken = True
     composites, references, streams = values.COMPOSITES, (tf.Variable,), values.STREAMS
 

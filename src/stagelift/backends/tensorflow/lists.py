@@ -22,7 +22,7 @@ def _as_list_tensor(items: list[Any]) -> tuple[Tensor, tf.DType, tf.TensorShape]
             "are not tensors or numbers of one type",
             "keep one list for each field of the items.",
         )
-    (spec,) = layout.specs(segment.element)
+    spec = layout.specs(segment.element)[0]
     whole = tf.raw_ops.TensorListResize(input_handle=segment.buffers[0], size=segment.length)
     private.mark_as_list(whole, tf.as_dtype(spec.dtype))
     return whole, tf.as_dtype(spec.dtype), tensors.shape_of(spec)

@@ -66,7 +66,11 @@ def write_back(array: tf.TensorArray, result: tf.TensorArray) -> tf.TensorArray:
     """Eagerly, a write changes the array itself. In a graph it would only give a new one."""
     if not (tf.is_symbolic_tensor(array.flow) and private.is_within_regions_of(array.flow.graph)):
         return result
-    regions.write(EntrySlot(*private.flow_entry(array), "a TensorArray"), result.flow)
+    slot = EntrySlot(*private.flow_entry(array), "a TensorArray")
+    if array.flow.graph is private.default_graph():  # It is new here, or is watched already.
+        slot.set(result.flow)
+    else:
+        regions.write(slot, result.flow)
     return array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stagelift.backends.torch import private, recording, specs, subscripts
-from stagelift.runtime import branching, failures, forms, layout, numbers, sequences
+from stagelift.runtime import branching, failures, forms, host_arrays, layout, numbers, sequences
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import current, negate
 
@@ -95,6 +95,8 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
     name = getattr(function, "__name__", "")
     if current().interpret_all and any(map(sequences.has_segment, (*arguments, *options.values()))):
         return _joined(name, function, arguments, options)
+    if name in ("from_numpy", "as_tensor", "asarray") and arguments:
+        host_arrays.note_constant(arguments[0])
     if name in _FROM_DATA and arguments:
         if _has_operand(arguments[0]) or _holds_tensor(arguments[0]):
             empty = function(0, *arguments[1:], **options)

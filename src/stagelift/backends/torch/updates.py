@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stagelift.backends.torch import markers, operands, private, recording
-from stagelift.runtime import choices
+from stagelift.runtime import blurring, choices
 from stagelift.runtime.numbers import Number
 from stagelift.runtime.session import local
 
@@ -28,10 +28,10 @@ class Updates(TorchFunctionMode):
         if choices.Choice in map(type, arguments):
             with self:
                 return choices.spread(lambda *given: function(*given, **options), arguments)
-        if session and arguments and id(arguments[0]) in session.blurred:
-            if getattr(function, "__name__", "") in _AUGMENTED:
+        if session and session.blurred and getattr(function, "__name__", "") in _AUGMENTED:
+            if blur := blurring.blur_of(arguments[0]):
                 arguments = _unshared(arguments[0]), *arguments[1:]
-                session.blurred[id(arguments[0])] = arguments[0]
+                blurring.note_update(blur, *arguments[:2])
         if function is torch.Tensor.__deepcopy__:  # It would ask a fake tensor for its memory.
             return arguments[0].detach().clone()
         if Number in types:
