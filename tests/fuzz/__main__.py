@@ -27,6 +27,7 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--target", choices=[*targets, "types"], default="jax")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gradient-every", type=int, default=8)
     options = parser.parse_args()
     target, verdicts, signatures = targets.get(options.target), Counter(), set()
 
@@ -35,7 +36,10 @@ def main():
 
     def report(source, gradient, verdict):
         verdicts[verdict.kind] += 1
-        if verdict.is_fault and verdict.signature not in signatures:
+        if verdict.kind == "hang":  # Each try at making it smaller would take as long.
+            signatures.add(verdict.signature)
+            print(f"hang: {verdict.detail}\n{source}", flush=True)
+        elif verdict.is_fault and verdict.signature not in signatures:
             signatures.add(verdict.signature)
             small = reducer.reduce(
                 source, lambda s: check(s, gradient).signature == verdict.signature
@@ -47,7 +51,7 @@ def main():
 
     gc.freeze()  # The frameworks' own objects would be scanned again and again.
     if target:
-        campaign.fuzz(target, options.programs, options.seed, report)
+        campaign.fuzz(target, options.programs, options.seed, report, options.gradient_every)
     else:
         campaign.for_each_program(
             lambda source: report(source, False, inference.check(source)),

@@ -5,8 +5,10 @@ import importlib.util
 import io
 import math
 import re
+import signal
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +61,26 @@ class Unfit(BaseException):
 
 class IllTyped(BaseException):
     """The program mixes types in a way that Python or the framework rejects."""
+
+
+class Hangs(BaseException):
+    """The check has used up its processor time."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds):
+    """Native code that never returns to Python is beyond it."""
+
+    def stop(*_):
+        raise Hangs
+
+    earlier = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, seconds, 1)  # Again, in case the first is swallowed.
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, earlier)
 
 
 @contextlib.contextmanager
@@ -133,8 +155,17 @@ def eager_outcomes(target, program):
     return found if all(isinstance(o.error, (*_INTENDED, NoneType)) for _, o in found) else []
 
 
-def check(target, source, gradient=False):
+def check(target, source, gradient=False, seconds=60):
     """Compare values, writes, prints and errors, or with `gradient` the derivatives."""
+    try:
+        with time_limit(seconds):
+            return _check(target, source, gradient)
+    except Hangs as error:
+        names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        return Verdict("hang", f"still in {' > '.join(names[2:14])} after {seconds} s")
+
+
+def _check(target, source, gradient):
     with loaded(source) as program:
         cases = eager_outcomes(target, program)
         if not cases:

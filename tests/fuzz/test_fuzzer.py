@@ -1,4 +1,5 @@
 import ast
+import itertools
 from collections import Counter
 
 import jax
@@ -90,6 +91,13 @@ def test_a_planted_fault_is_found(name, monkeypatch):
         campaign.fuzz(Jit(), 300, 0, report, 1 if kind == "gradient" else 300)
     assert found
     assert compare.check(Jit(), *found[0]).kind == "agrees"
+
+
+def test_a_check_that_never_ends_is_a_fault(monkeypatch):
+    monkeypatch.setattr(Jit, "stage", lambda *_: [None for _ in itertools.count() if False])
+    source = f"def program({grammar.PARAMETERS}):\n    return x, y, n\n"
+    verdict = compare.check(Jit(), source, seconds=0.5)
+    assert verdict.kind == "hang" and verdict.is_fault
 
 
 def test_the_reducer_keeps_what_fails():
