@@ -390,7 +390,11 @@ def made(value: Any) -> Any:
     """Note an object that nothing else refers to as new, so that it is not carried as state."""
     session = local.session
     if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
-        alone = object()  # A debugger, or another Python, adds as much to either count.
-        if sys.getrefcount(value) <= sys.getrefcount(alone):
+        if sys.getrefcount(value) <= _references(object()):
             session.journal.adopt(value)
     return value
+
+
+def _references(argument: object) -> int:
+    """A debugger, Dynamo's hook on frames or another Python adds as much here as in `made`."""
+    return sys.getrefcount(argument)
