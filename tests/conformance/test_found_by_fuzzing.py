@@ -1,6 +1,7 @@
 """One small program for each kind of fault that `tests/fuzz` has found."""
 
 import contextlib
+import dataclasses
 
 import pytest
 
@@ -323,3 +324,14 @@ def test_the_bound_of_a_range_raises_on_some_paths(agrees):
             for i, j in enumerate(reversed(range(at_most(int(n), 2)))):
                 total += 1 + i - 2 * j
         return total
+
+
+def test_a_tensor_is_given_to_generated_code_before_a_nested_branch(agrees):
+    Box = dataclasses.make_dataclass("Box", ["weight"])
+
+    @agrees((2.0, 3.0), (0.5, 3.0), (2.0, 1.0))
+    def program(xp, x, y):
+        if y > x:
+            if 1 < Box(x).weight <= y:
+                return x, 1.0
+        return x, 0.0
