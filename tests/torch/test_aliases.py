@@ -1,5 +1,7 @@
 """A write in place is seen through every name that eager PyTorch would show it through."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -243,6 +245,30 @@ def test_a_write_by_an_unconverted_caller():
     graph = exported(Function(caller), (torch.tensor(UP),))
     for x in map(torch.tensor, (UP, DOWN)):
         torch.testing.assert_close(graph(x), caller(x))
+
+
+def test_deep_copies_that_do_not_overlap_or_are_only_read():
+    def program(x):
+        y = x * 2
+        whole, part = copy.deepcopy((x, x[1:]))
+        first, second, again = copy.deepcopy([x, y, y])
+        if x.sum() > 0:
+            first += 1
+            second += whole + part.sum()
+        return first, again, y
+
+    assert_agrees(program, UP, DOWN, stage=exported)
+
+
+@pytest.mark.parametrize("other", [lambda x: x[1:], lambda x: x if x.sum() > 0 else x * 2])
+def test_a_write_to_deep_copies_that_may_overlap_is_refused(other):
+    def program(x):
+        first, second = copy.deepcopy([x, other(x)])
+        second += 1
+        return first
+
+    with pytest.raises(stagelift.StagingError, match=r"test_aliases.py:\d+.*may share memory"):
+        exported(stagelift.convert(Function(program)), (torch.tensor(UP),))
 
 
 def test_reshaping_an_outer_tensor_in_place_is_refused():

@@ -273,7 +273,7 @@ def locate(frames: Iterator[tuple[FrameType, int]]) -> Iterator[Location]:
             here = runner.location()
             if here.filename.startswith(_OWN_FOLDER):
                 continue
-        elif is_framework(frame) or frame.f_globals.get("__name__") == "contextlib":
+        elif is_framework(frame) or frame.f_globals.get("__name__") in ("contextlib", "copy"):
             continue
         else:
             here = Location(code.co_filename, line, code.co_qualname)

@@ -57,6 +57,7 @@ class Aliases:
     def synchronise(self) -> None:
         editor = self.editor
         self._find_origins()
+        self._check_deep_copies()
         holders = defaultdict(list)
         for copy, origins in self.origins.items():
             for origin in origins:
@@ -74,6 +75,23 @@ class Aliases:
                         work.append((node, view, other))
         for write, view, other in work:
             self._copy_over(write, view, other)
+
+    def _check_deep_copies(self) -> None:
+        """One `copy.deepcopy` keeps the overlaps of the tensors that it copies; clones do not."""
+        changed = {origin for home in self.editor.written_homes for origin in self._origins(home)}
+        copies = defaultdict(list)
+        for node in self.nodes:
+            if markers.DEEP_COPY in node.meta:
+                for origin in self._origins(self.editor.home(node.all_input_nodes[0])):
+                    copies[id(node.meta[markers.DEEP_COPY]), origin].append(node)
+        for overlapping in copies.values():
+            if len(overlapping) > 1 and not changed.isdisjoint(overlapping):
+                raise refusal(
+                    overlapping[0],
+                    "this deep copy has tensors that may share memory, and one of them is then "
+                    "changed in place",
+                    "copy the whole tensor and take the views of the copy, or `.clone()` each.",
+                )
 
     def _origins(self, home: fx.Node) -> dict[fx.Node, bool]:
         return self.origins.get(home, {home: True})

@@ -20,7 +20,8 @@ UNSHARED = "stagelift_unshared"  # a new tensor where its argument is a number, 
 OWN_COPY = "stagelift_copy"  # a copy that is needless unless either side is written to
 NO_BACKWARD = "stagelift_no_backward"  # why no gradient may pass through it
 KEPT = "stagelift_kept"  # export will look it up by name
-KEYS = KEPT, NO_BACKWARD, STACK, HOLDS, NUMBER, UNSHARED, OWN_COPY
+DEEP_COPY = "stagelift_deep_copy"  # the memo of the `copy.deepcopy` that made it
+KEYS = KEPT, NO_BACKWARD, STACK, HOLDS, NUMBER, UNSHARED, OWN_COPY, DEEP_COPY
 
 
 def _marker(name: str) -> Any:

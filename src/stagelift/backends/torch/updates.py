@@ -33,7 +33,7 @@ class Updates(TorchFunctionMode):
                 arguments = _unshared(arguments[0]), *arguments[1:]
                 blurring.note_update(blur, *arguments[:2])
         if function is torch.Tensor.__deepcopy__:  # It would ask a fake tensor for its memory.
-            return arguments[0].detach().clone()
+            return _deep_copy(*arguments)
         if Number in types:
             return operands.call(function, *private.map_leaves(_operand, (arguments, options)))
         return function(*arguments, **options)
@@ -41,6 +41,12 @@ class Updates(TorchFunctionMode):
 
 def _operand(value: Any) -> Any:
     return value.operand() if type(value) is Number else value
+
+
+def _deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
+    state = recording.current()
+    copy = state.tag(tensor.detach().clone(), markers.DEEP_COPY, memo)
+    return state.tag(copy, markers.STACK, recording.stack())
 
 
 def _unshared(tensor: Any) -> Any:
