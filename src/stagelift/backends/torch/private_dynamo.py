@@ -18,6 +18,7 @@ try:
     from torch._dynamo.guards import install_guard
     from torch._dynamo.variables.builder import wrap_fx_proxy
     from torch._dynamo.variables.tensor import SymNodeVariable
+    from torch._functorch import config as functorch_config
 except ImportError as error:
     raise private.unsupported(error) from error
 
@@ -136,6 +137,11 @@ class Dynamo:
         def staged(*tensors: Any) -> Any:
             return tuple(graph.forward(*tensors))
 
+        if any(graph.children()):
+            # In a backward pass, Inductor would let a branch or loop overwrite those of its
+            # operands that have the same position as a tensor that the whole graph may overwrite.
+            undonated: Any = functorch_config.patch(donated_buffer=False)
+            self.tx.output.compiler_fn = undonated(self.tx.output.compiler_fn)
         proxies = tuple(variable.as_proxy() for variable in inputs)
         proxy = self.tx.output.create_proxy("call_function", staged, proxies, {})
         with self.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
