@@ -1,3 +1,4 @@
+import contextlib
 import types
 
 import numpy as np
@@ -88,6 +89,20 @@ def onnx_runner(model, example, **options):
     return lambda *tensors: session.run(None, {n: t.numpy() for n, t in zip(names, tensors)})
 
 
+@contextlib.contextmanager
+def refusal_unwrapped():
+    """PyTorch wraps a refusal in an error of its own, which must have the whole message."""
+    try:
+        yield
+    except Exception as error:
+        inner = error
+        while inner and not isinstance(inner, stagelift.StagingError):
+            inner = inner.__cause__ or inner.__context__
+        if inner and inner.cause in str(error):
+            raise inner from None
+        raise
+
+
 class Onnx(Export):
     name = "onnx"
     names_errors = False
@@ -95,7 +110,12 @@ class Onnx(Export):
     is_slow = True
 
     def graph(self, program, example):
-        return onnx_runner(program, example)
+        with refusal_unwrapped():
+            return onnx_runner(program, example)
+
+
+class Compiled(Exception):
+    pass
 
 
 class Compile(Export):
@@ -104,9 +124,27 @@ class Compile(Export):
     is_slow = True
 
     def graph(self, program, example):
+        """Compiling takes a call, which is stopped before the graph runs."""
+        stops = [Compiled]
+
+        def backend(graph, inputs):
+            compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+            def run(*tensors):
+                if stops:
+                    raise stops.pop()
+                return compiled(*tensors)
+
+            return run
+
         torch.compiler.reset()
-        converted = stagelift.convert(program.function)
-        return torch.compile(converted, fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(
+            stagelift.convert(program.function), fullgraph=True, backend=backend
+        )
+        with refusal_unwrapped(), contextlib.suppress(Compiled):
+            compiled(*example)
+        stops.clear()
+        return compiled
 
 
 TARGETS = [Export(), Onnx(), Compile()]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import stagelift
-from tests.torch.support import assert_agrees, compiled
+from tests.torch.support import assert_agrees, compiled, exported
 
 UP = torch.tensor([1.0, 2.0])
 GAIN = 2.0
@@ -152,6 +152,19 @@ def test_a_refusal_keeps_its_message():
 
     with pytest.raises(Exception, match=r"StagingError: .*test_compile.py:\d+: .*of type set"):
         compiled(stagelift.convert(program), ())(UP)
+
+
+def test_literals_and_new_iterators_in_a_region():
+    """Dynamo's hook on frames stays after it has run, and adds a reference to each argument."""
+
+    def program(x):
+        while x.sum() > 1:
+            for i, scale in enumerate(torch.tensor([2.0, 1.5])):
+                x = x / (scale + i)
+        return x
+
+    for stage in (compiled, exported):
+        assert_agrees(program, UP * 9, UP / 9, stage=stage)
 
 
 @pytest.mark.slow

@@ -146,6 +146,16 @@ def restore_scopes(editor: Editor, dropped: set[fx.Node]) -> None:
     editor.erase([node for node in editor.graph.nodes if node in dropped])
 
 
+def lift_literals(editor: Editor) -> None:
+    """A region copies a literal that is made outside: only a constant can be lifted."""
+    literals = editor.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default)
+    blocks = Blocks(editor.graph.nodes if literals else ())
+    for node in literals:
+        if blocks.of[node].parent is not None:
+            lifted = editor.at(node.args[0].next).node(node.target, node.args, editor.blank(node))
+            private.retarget(node, aten.clone.default, [lifted])
+
+
 def survey(editor: Editor, grad_enabled: bool) -> None:
     """Note each node's home and gradient mode, while the fake tensors still show them."""
     for node in editor.graph.nodes:

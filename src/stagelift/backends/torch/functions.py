@@ -11,7 +11,7 @@ _ALIKE = """add subtract multiply less less_equal greater greater_equal not_equa
 logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor floor_divide remainder fmod
 negative abs sign square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
 arcsin arccos arctan arctan2 arcsinh arccosh arctanh floor ceil trunc isnan isinf isfinite erf
-erfc lgamma hypot copysign nextafter logaddexp minimum maximum divide true_divide absolute matmul
+erfc lgamma nextafter logaddexp minimum maximum divide true_divide absolute matmul
 frexp outer deg2rad rad2deg reciprocal"""
 _RENAMED = {"equal": "eq", "power": "pow", "rint": "round", "fabs": "abs", "mod": "remainder"}
 _RENAMED |= {"left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
@@ -30,7 +30,19 @@ def _gamma(x: torch.Tensor) -> torch.Tensor:
     return torch.where((x <= 0) & (x == x.floor()), math.nan, sign * x.lgamma().exp())
 
 
-ELEMENTWISE["gamma"] = _gamma
+def _hypot(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    if not torch.onnx.is_in_onnx_export():
+        return torch.hypot(x, y)
+    scale = torch.maximum(x.abs(), y.abs())  # so that the squares do not overflow
+    scale = torch.where((scale > 0) & scale.isfinite(), scale, 1.0)
+    return scale * ((x / scale).square() + (y / scale).square()).sqrt()
+
+
+def _copysign(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.where((y < 0) | (1 / y < 0), -x.abs(), x.abs())
+
+
+ELEMENTWISE |= {"gamma": _gamma, "hypot": _hypot, "copysign": _copysign}  # ONNX lacks the last two.
 
 
 def _reduction(function: Callable[..., Any], on_floats: bool = False) -> Callable[..., Any]:

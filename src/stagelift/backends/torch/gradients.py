@@ -22,6 +22,8 @@ from stagelift.backends.torch.regions import Region
 
 _HALF = 1 << 32
 _SINGULAR = frozenset("sqrt rsqrt log log2 log10 log1p div reciprocal pow acos asin exp".split())  # noqa: SIM905
+_BLIND = {"detach", "new_zeros", "new_ones", "new_full", "new_empty"}  # to their operand's gradient
+_BLIND |= {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty", "rand", "randn")}
 
 
 def is_differentiable(editor: Editor, region: Region) -> bool:
@@ -35,10 +37,15 @@ def is_differentiable(editor: Editor, region: Region) -> bool:
         return True
     editor.at(region.first)
     for node in filter(editor.may_need_grad.__contains__, region.captured()):
-        region.substitute(node, editor.call(aten.detach.default, node))
+        region.substitute(node, _detached(editor, node))
     for node in filter(is_float, region.carried()):
-        node.update_arg(1, editor.call(aten.detach.default, node.args[1]))
+        node.update_arg(1, _detached(editor, node.args[1]))
     return False
+
+
+def _detached(editor: Editor, node: fx.Node) -> fx.Node:
+    is_complex = value(node).is_complex()
+    return editor.call(aten.detach.default, node) if is_complex else editor.constant(node)
 
 
 def is_random(node: Any) -> bool:
@@ -128,7 +135,9 @@ def check_custom_functions(editor: Editor) -> None:
 
 
 def _none_of(editor: Editor, node: fx.Node) -> fx.Node:
-    return editor.call(aten.slice.Tensor, editor.call(aten.unsqueeze.default, node, 0), 0, 0, 0)
+    if not value(node).dim() or type(value(node).shape[0]) is not int:
+        node = editor.call(aten.unsqueeze.default, node, 0)
+    return editor.call(aten.slice.Tensor, node, 0, 0, 0)
 
 
 def _less(editor: Editor, node: fx.Node, zero: fx.Node) -> fx.Node:
@@ -206,7 +215,7 @@ def detach_constant_results(editor: Editor, region: Region) -> None:
     for join in markers.following(region.end):
         if is_float(join) and join not in editor.may_need_grad:
             users = list(join.users)
-            detached = editor.at(markers.after(join)).call(aten.detach.default, join)
+            detached = _detached(editor.at(markers.after(join)), join)
             for user in users:
                 user.replace_input_with(join, detached)
 
@@ -265,6 +274,4 @@ def _stops_gradient(editor: Editor, node: fx.Node) -> bool:
     if node.target in markers.JOINS:
         return not is_float(node)
     is_list = isinstance(value(node), list | tuple)
-    return (
-        not (is_float(node) or is_list) or name_of(node) == "detach" or node in editor.without_grad
-    )
+    return not (is_float(node) or is_list) or name_of(node) in _BLIND or node in editor.without_grad

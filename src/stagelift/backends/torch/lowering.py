@@ -5,16 +5,25 @@ from typing import Any
 import torch
 from torch import fx
 
-from stagelift.backends.torch import aliases, cleaning, gradients, markers, private, selecting
+from stagelift.backends.torch import (
+    aliases,
+    cleaning,
+    gradients,
+    markers,
+    private,
+    selecting,
+    tuning,
+)
 from stagelift.backends.torch.editor import Editor, aten, is_tensor, refusal, value
 from stagelift.backends.torch.regions import Region, outline
 from stagelift.backends.torch.writes import fold_copies, write_back
 
 
-def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
+def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool, is_jitted: bool) -> None:
     """A graph that stands alone may be differentiated later, by any input but its buffers."""
     cleaning.hoist_constants(editor, dropped)
     cleaning.restore_scopes(editor, dropped)
+    cleaning.lift_literals(editor)
     cleaning.survey(editor, stands_alone or torch.is_grad_enabled())
     cleaning.uncarry(editor)
     cleaning.remove_dead_code(editor)
@@ -37,6 +46,8 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool) -> None:
             region = Region(first, middle, node)
             if stands_alone:
                 gradients.avoid_copy(editor, region.nodes())
+            if is_jitted and region.is_loop:
+                tuning.store_by_columns(editor, region)
             _lower_region(editor, region, editor.for_onnx and has_loop and bool(opened))
     if stands_alone:
         gradients.avoid_copy(editor, list(editor.graph.nodes))
@@ -61,11 +72,13 @@ def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
         selecting.check_batchable(region)
     if editor.is_batched or selecting.pays(region):
         return selecting.select(editor, region)
+    if region.is_loop:
+        test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
+        tuning.sink_test(editor, region)
     if not editor.for_onnx and gradients.is_differentiable(editor, region):
         gradients.check_random(editor, region)
         if region.is_loop:
             gradients.tie_state(editor, region)
-            test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
             gradients.detach_constant_results(editor, region)
             call = outline(editor, region)
             if test.target is aten.full.default and test.args[1]:

@@ -60,6 +60,10 @@ class Recording:
         self.buffers = Buffers(tracer)
         self.graph.create_node = self._create_node
 
+    @property
+    def is_jitted(self) -> bool:
+        return self.returned_checks is not None
+
     def adapt_to(self, inputs: Tensors) -> None:
         """Python numbers go where the inputs are, and are as precise."""
         self.device = next(
@@ -91,7 +95,7 @@ class Recording:
         with private.unrecorded():
             if self.stands_alone:
                 lowering.add_checks(editor, output, self.codes)
-            lowering.lower(editor, self.dropped, self.stands_alone)
+            lowering.lower(editor, self.dropped, self.stands_alone, self.is_jitted)
 
     def last(self) -> fx.Node:
         return next(iter(reversed(self.graph.nodes)))  # type: ignore[no-any-return]

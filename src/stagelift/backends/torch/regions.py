@@ -43,6 +43,7 @@ class Region:
         self.first, self.end, self.is_loop = first, end, middle is None
         if middle is None:
             self.arms = [Arm(first, end, first, 2)]
+            self.test: tuple[Any, Any] = aten.clone.default, end.args  # an operator and operands
         else:
             self.arms = [Arm(first, middle, end, 1), Arm(middle, end, end, 2)]
 
@@ -57,6 +58,8 @@ class Region:
         nodes = self.nodes()
         reads = [read for node in nodes for read in node.all_input_nodes]
         reads += [result for arm in self.arms for result in arm.results()]
+        if self.is_loop:
+            fx.node.map_arg(self.test[1], reads.append)
         inside = {*nodes, *self.carried()}
         return [read for read in dict.fromkeys(reads) if read not in inside]
 
@@ -87,7 +90,7 @@ def outline(editor: Editor, region: Region) -> fx.Node:
     bodies = [(arm.nodes(), tuple(arm.results())) for arm in region.arms]
     if region.is_loop:
         names = "while_loop_cond_graph", "while_loop_body_graph"
-        test = editor.call(aten.clone.default, region.end.args[0])
+        test = editor.call(region.test[0], *region.test[1])
         graphs = _subgraphs(editor, names, inputs, [([test], test), *bodies])
         editor.erase([test])
         arguments = *graphs, tuple(operands[: len(carried)]), tuple(operands[len(carried) :])
@@ -127,9 +130,6 @@ def _own_symbols(editor: Editor, region: Region) -> None:
     for node in filter(is_symbol, region.captured()):
         if (first := sizes.setdefault(str(value(node)), node)) is not node:
             region.substitute(node, first)
-    for node in region.nodes():
-        if node.target is aten.lift_fresh_copy.default:  # It takes only a constant.
-            private.retarget(node, aten.clone.default, node.args)
 
 
 def _is_dense(node: fx.Node) -> bool:
