@@ -1,16 +1,14 @@
 """Reaching definitions, for one access at a time.
 
-Nothing is stored that an edit could make stale. A query walks from its access, and the indexes
-take it straight to the next statement that mentions the name.
+A query walks from its access, and the indexes take it straight to the next statement that mentions
+the name. The only stored answers are `straight_edges`, which the first edit drops.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from math import inf
 
 from stagelift.editing.shapes import JUMPS, NORMAL, Label, Port
 from stagelift.editing.structure import (
-    ORDER,
     STOP,
     Access,
     Block,
@@ -27,13 +25,12 @@ def writes_seen_by(read: Access) -> list[Access]:
     """The writes whose value a read can get, in source order."""
     if type(read) is InnerAccess:
         return read.linked
-    line, name = read.node._line, read.name
-    program = read.node._program
+    program, name = read.node._program, read.name
     if name not in program.root.writes:
         return [program.parameters[name]] if name in program.parameters else []
-    if name not in program.deferred and (write := _write_just_before(line, read)):
-        return [write]
-    walk = _Backward(name)
+    if (known := program.known_edges.get(read)) is not None:
+        return known
+    line, walk = read.node._line, _Backward(name)
     if walk.scan(line, _phase(line, read.index)[0], read.index):
         walk.start(line, read.index)
     found = walk.found
@@ -48,12 +45,11 @@ def reads_seeing(write: Access) -> list[Access]:
     """The reads that can get the value of a write, in source order."""
     if type(write) is InnerAccess:
         return write.linked
-    line, name = write.node._line, write.name
-    program = write.node._program
+    program, line, name = write.node._program, write.node._line, write.name
     if name not in program.root.writes and line.form == "def":
         return list(accesses_in(program.root, name, written=False))
-    if name not in program.deferred and (reads := _reads_just_after(line, write)) is not None:
-        return reads
+    if (known := program.known_edges.get(write)) is not None:
+        return known
     walk = _Forward(name)
     walk.start(line, write.index)
     found = walk.found
@@ -64,40 +60,29 @@ def reads_seeing(write: Access) -> list[Access]:
     return in_order(found)
 
 
-def _write_just_before(line: Line, read: Access) -> Access | None:
-    """The commonest answer, without a walk: a plain assignment further up the same block."""
-    block = line.block
-    writers = block.writes.get(read.name)
-    if not writers or not line.plain or not block.runs(line):
-        return None
-    position = bisect_left(writers, line.order, key=ORDER)
-    writer = writers[position - 1]
-    return writer.accesses[-1] if position and writer.plain else None
-
-
-def _reads_just_after(line: Line, write: Access) -> list[Access] | None:
-    """Likewise: the reads in straight-line code, up to a plain assignment."""
-    if not line.plain or line.block.header.form != "def":
-        return None
-    block, name = line.block, write.name
-    writers = block.writes[name]
-    position = bisect_right(writers, line.order, key=ORDER)
-    if position == len(writers):
-        return None
-    last = writers[position]
-    if not last.plain or not block.runs(last):
-        return None
-    readers, found = block.reads.get(name, ()), []
-    for i in range(bisect_right(readers, line.order, key=ORDER), len(readers)):
-        reader = readers[i]
-        if reader.order > last.order:
+def straight_edges(function: Line, skipped: Container[str]) -> dict[Access, list[Access]]:
+    """The commonest answers, in one pass: those that lie in the function's outermost block."""
+    assert function.body is not None
+    edges: dict[Access, list[Access]] = {}
+    latest: dict[str, tuple[list[Access], list[Access]]] = {}  # the write, and its reads so far
+    for line in (function, *function.body.lines):
+        if line.clauses:
+            for name in set.union(*line.keys()) & latest.keys():
+                del edges[latest.pop(name)[0][0]]
+        for access in () if line.clauses else line.accesses:
+            name = access.name
+            if access.kind == "read":
+                if name in latest:
+                    edges[access], reads = latest[name]
+                    reads.append(access)
+            elif access.certain and name not in skipped:
+                edges[access] = reads = []
+                latest[name] = [access], reads
+            elif name in latest:
+                del edges[latest.pop(name)[0][0]]
+        if NORMAL not in line.exits:
             break
-        if reader.form:
-            return None
-        for access in reader.accesses:
-            if access.name == name and access.kind == "read":
-                found.append(access)
-    return found
+    return edges
 
 
 def writes_reaching(point: Line | tuple[Block, float], name: str) -> list[Access]:

@@ -9,7 +9,7 @@ from stagelift.editing.shapes import JUMPS
 from stagelift.editing.structure import Block, Line
 from stagelift.editing.text import Sheet, Text, parse_new
 
-_TRIVIA = re.compile(r"(?:[ \t\f\n]+|#.*|\\\n)*")
+_TRIVIA = re.compile(r"[ \t\f\n]*+(?:(?:#.*|\\\n)[ \t\f\n]*+)*+")
 _TAIL = re.compile(r"[ \t\f]*(?:(?:\\\n[ \t\f]*)*;[ \t\f]*)?(?:#.*)?\n?")
 _TO_COLON = re.compile(r"(?:[^:#]+|#.*)*+:")
 _LEAVING = {ast.Raise: frozenset[str]()} | {
@@ -128,8 +128,9 @@ class Reader:
         return _TRIVIA.match(self.sheet.text, self.cursor).end()  # type: ignore[union-attr]
 
     def _line(self, syntax: Any, end: int) -> Line:
-        text, start = self.sheet.text, self._next()
-        lead = text[self.cursor : start]
+        text = self.sheet.text
+        lead = _TRIVIA.match(text, self.cursor)[0]  # type: ignore[index]
+        start = self.cursor + len(lead)
         tail = "\n" if text[end] == "\n" else _TAIL.match(text, end)[0]  # type: ignore[index]
         self.cursor = end + len(tail)
         return Line(self.sheet, syntax, start, end, lead, tail)

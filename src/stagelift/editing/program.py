@@ -15,7 +15,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from stagelift.editing.compiling import compile_function, compiles_in_function
-from stagelift.editing.flow import reads_seeing, reads_seeing_entry
+from stagelift.editing.flow import reads_seeing, reads_seeing_entry, straight_edges
 from stagelift.editing.history import Change, History
 from stagelift.editing.layout import Reader, form_of, pieces, reparse
 from stagelift.editing.names import Names, identifiers, stem
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _FAR_REACHING = re.compile(r"\b(?:yield|global|nonlocal)\b")
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _LINE_TEXT = ("sheet", "syntax", "start", "end", "form")
-_LINE_SCAN = ("accesses", "nodes", "second_phase", "plain")
+_LINE_SCAN = ("accesses", "nodes", "second_phase")
 
 
 class _Edit:
@@ -78,6 +78,10 @@ class Program:
     def variables(self) -> Names:
         outer = self.namespace.outer_names()
         return Names([*identifiers(self.opened_text), *outer, *keyword.kwlist])
+
+    @cached_property
+    def known_edges(self) -> dict[Access, list[Access]]:
+        return straight_edges(self.header, self.deferred)
 
     def fresh_variable(self, label: str) -> str:
         name = self.variables.fresh(stem(label))
@@ -290,8 +294,9 @@ class Program:
         )
 
     def _watch(self, names: Iterable[str]) -> None:
+        """Every change starts here."""
         assert self._edit is not None
-        watched = self._edit.watched
+        self.known_edges, watched = {}, self._edit.watched
         for name in names:
             if name not in watched:
                 outer = name in self.root.reads and not self.is_local(name)

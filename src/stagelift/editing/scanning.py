@@ -85,15 +85,12 @@ class Scanner:
         self.line = line
         line.accesses = accesses = self.accesses = []
         line.nodes = self.nodes = []
-        line.second_phase = self._write_count = 0
-        if not line.form:
-            self._statement(line.syntax)
-        elif line.form == "def":
+        if line.form == "def":
             self._signature(line.syntax)
-        else:
+        elif line.form:
             self._header(line.syntax, line.form.split(" ")[0].rstrip(":*"))
-        line.plain = self._write_count == 1 and not line.form and accesses[-1].kind == "bind"
-        line.plain = line.plain and accesses[-1].certain
+        else:
+            self._statement(line.syntax)
         if not line.form or not line.form.startswith(("for", "case")):
             line.second_phase = len(accesses)
 
@@ -109,8 +106,8 @@ class Scanner:
         else:
             self.program.history.keep(node, *Node.PLACEMENT)
             self.adopted.append(node)
-        node.kind, node._line, node._syntax, node._outer = kind, line, syntax, outer
-        node._operands, node._writes = [], ()
+        node.kind, node._line, node._syntax = kind, line, syntax
+        node._outer, node._operands, node._writes = outer, [], ()
         if outer is not None:
             outer._operands.append(node)
         return node
@@ -150,8 +147,8 @@ class Scanner:
         kind = type(syntax)
         value: Any = syntax.value if kind in _VALUED else None
         self._discarded = value if kind is ast.Expr else None
-        if type(value) in _KINDS:
-            node = self._node(_KINDS[type(value)], value, label_of(value), None)
+        if node_kind := _KINDS.get(type(value)):
+            node = self._node(node_kind, value, label_of(value), None)
             self._operands(value, node)
         else:
             node = self._node(
@@ -350,5 +347,4 @@ class Scanner:
         if self._deferring or kind == "unbind":
             self.rare.append(write)
         self.accesses.append(write)
-        self._write_count += 1
         node._writes += (write,)

@@ -26,7 +26,8 @@ class Access:
     __slots__ = ("certain", "deferred", "index", "kind", "name", "node", "syntax")
 
     def __init__(self, name: str, kind: AccessKind, node: "Node", syntax: Any, index: int) -> None:
-        self.name, self.kind, self.node, self.syntax = name, kind, node, syntax
+        self.name, self.kind = name, kind
+        self.node, self.syntax = node, syntax
         self.index = index  # in its line's accesses
         self.certain = True  # False for a write that its line can skip
         self.deferred = False  # in an inner function, which can run at any later time
@@ -47,18 +48,18 @@ class Line:
 
     __slots__ = (
         *("accesses", "block", "body", "clauses", "end", "exits", "form", "head", "lead"),
-        *("nodes", "order", "plain", "second_phase", "shape", "sheet", "start", "syntax", "tail"),
+        *("nodes", "order", "second_phase", "shape", "sheet", "start", "syntax", "tail"),
     )
     block: "Block"
     order: int  # grows along a block
     accesses: list[Access]  # in the order of evaluation
     second_phase: int  # where the accesses start that bind a loop's item or a pattern's names
     nodes: list["Node"]  # in the order of evaluation, so the line's own node is last
-    plain: bool  # a simple statement whose only write is certain, and comes last
     shape: Shape
 
     def __init__(self, sheet: Sheet, syntax: Any, start: int, end: int, lead: str, tail: str):
-        self.sheet, self.syntax, self.start, self.end = sheet, syntax, start, end
+        self.sheet, self.syntax = sheet, syntax
+        self.start, self.end = start, end
         self.lead, self.tail = lead, tail  # the comments and white space around it
         self.form = ""  # of a header: what it is to control flow, such as "while _:"
         self.body: Block | None = None
@@ -148,9 +149,10 @@ class Block:
         """Add a statement to a block that is not yet part of a function."""
         line.order = len(self.lines) * GAP
         self.lines.append(line)
-        for clause in line.clauses or (line,):
-            clause.block = self
+        line.block = self
         if line.clauses:
+            for clause in line.clauses:
+                clause.block = self
             for index, names in zip((self.reads, self.writes), line.keys(), strict=True):
                 for name in names:
                     index.setdefault(name, []).append(line)

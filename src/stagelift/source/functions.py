@@ -3,7 +3,9 @@
 import ast
 import functools
 import inspect
+import itertools
 import linecache
+import operator
 import re
 import sys
 import warnings
@@ -90,7 +92,8 @@ def _from_own_lines(code: CodeType, lines: list[str]) -> FunctionNode | None:
     start = code.co_firstlineno - 1
     if code.co_name == "<lambda>" or not 0 <= start < len(lines):
         return None
-    end = max(line or 0 for part in (code, *nested_code(code)) for _, _, line in part.co_lines())
+    rows = itertools.chain.from_iterable(part.co_lines() for part in (code, *nested_code(code)))
+    end: int = max(filter(None, map(operator.itemgetter(2), rows)), default=0)
     indent = _indent(lines[start])
     while end < len(lines) and (
         _indent(lines[end]) > indent or lines[end].lstrip()[:1] in ("", "#", ")", "]", "}")

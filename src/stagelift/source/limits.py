@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from typing import Any
 
 from stagelift.errors import SourceError
 
@@ -26,11 +27,9 @@ def depth_of(tree: ast.AST) -> int:
     return depth
 
 
-def _is_long(node: ast.AST) -> bool:
-    if isinstance(node, ast.expr | ast.stmt):
-        return (
-            node.end_lineno != node.lineno or (node.end_col_offset or 0) - node.col_offset > _SHORT
-        )
+def _is_long(node: Any) -> bool:
+    if hasattr(node, "lineno"):
+        return bool(node.end_lineno != node.lineno or node.end_col_offset - node.col_offset > _SHORT)
     return bool(node._fields)
 
 
