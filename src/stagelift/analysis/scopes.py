@@ -1,8 +1,9 @@
 """Which scope each name belongs to. Names are as written: private ones are not mangled."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -65,36 +66,49 @@ class Scope:
 
 
 class Scopes:
-    """The scopes of a function, class or module, the root's included."""
+    """The scopes of a function, class or module, the root's included.
 
-    def __init__(self, root: ScopeNode) -> None:
+    Outside functions, a definition that `waits` is left out until `of` is asked for it.
+    """
+
+    def __init__(self, root: ScopeNode, waits: Callable[[Any], bool] = lambda node: False) -> None:
         self.by_node: dict[ast.AST, Scope] = {}
-        self.root = self._enter(root, None)
+        self._waits, self._parents = waits, dict[ast.AST, Scope]()
+        self.root = self._enter(root, None, may_wait=True)
 
-    def _enter(self, node: ScopeNode, parent: Scope | None) -> Scope:
+    def of(self, node: ScopeNode) -> Scope:
+        return self.by_node.get(node) or self._enter(node, self._parents[node])
+
+    def _enter(self, node: ScopeNode, parent: Scope | None, may_wait: bool = False) -> Scope:
         scope = self.by_node[node] = Scope(node, parent)
+        may_wait &= not isinstance(node, Function)
         if parent is not None:
             parent.children.append(scope)
         if isinstance(node, Function):
             for parameter in parameters(node):
                 scope.parameters.append(parameter.arg)
                 scope.bindings[parameter.arg] = [parameter]
+        child: Any
         for child in walk_scope(inner_parts(node)):
             kind = type(child)
-            if isinstance(child, ast.Name) and type(child.ctx) is ast.Load:
+            if kind is ast.Name and type(child.ctx) is ast.Load:
                 scope.reads.append(child)
             elif kind in _BINDERS and (name := bound_name(child)):
                 scope.bindings.setdefault(name, []).append(child)
-            elif isinstance(child, ast.AugAssign) and isinstance(child.target, ast.Name):
+            elif kind is ast.AugAssign and isinstance(child.target, ast.Name):
                 scope.reads.append(child.target)
-            elif isinstance(child, ast.Global):
+            elif kind is ast.Global:
                 scope.globals.update(child.names)
-            elif isinstance(child, ast.Nonlocal):
+            elif kind is ast.Nonlocal:
                 scope.nonlocals.update(child.names)
-            elif isinstance(child, ast.NamedExpr) and isinstance(node, Comprehension):
+            elif kind is ast.NamedExpr and isinstance(node, Comprehension):
                 self._bind_outside(scope, child.target)
-            if kind in SCOPE_TYPES:
-                self._enter(child, scope)  # type: ignore[arg-type]
+            if kind not in SCOPE_TYPES:
+                continue
+            if may_wait and self._waits(child):
+                self._parents[child] = scope
+            else:
+                self._enter(child, scope, may_wait)
         return scope
 
     @staticmethod
@@ -118,6 +132,13 @@ _BINDERS = frozenset(
 def parameters(node: Function) -> list[ast.arg]:
     a = node.args
     return [p for p in (*a.posonlyargs, *a.args, a.vararg, *a.kwonlyargs, a.kwarg) if p]
+
+
+def defaults(node: Function) -> dict[ast.arg, ast.expr]:
+    a = node.args
+    positional = zip(reversed(a.posonlyargs + a.args), reversed(a.defaults), strict=False)
+    pairs = (*positional, *zip(a.kwonlyargs, a.kw_defaults, strict=True))
+    return {parameter: value for parameter, value in pairs if value}
 
 
 def bound_name(node: ast.AST) -> str | None:
@@ -158,18 +179,22 @@ def inner_parts(node: ScopeNode) -> list[ast.AST]:
     return [node.body] if isinstance(node, ast.Lambda) else list(node.body)
 
 
-def walk_scope(roots: list[ast.AST]) -> Iterator[ast.AST]:
+def walk_scope(roots: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """Every node under `roots` that their scope evaluates, in source order.
 
     An inner definition is yielded with its outer parts, and is not entered.
     """
-    pending = roots[::-1]
+    pending: list[Any] = list(reversed(roots))
     while pending:
         node = pending.pop()
         yield node
         kind = type(node)
         if kind in SCOPE_TYPES:
-            pending += reversed(outer_parts(node))  # type: ignore[arg-type]
+            pending += reversed(outer_parts(node))
+        elif kind is ast.Attribute:
+            pending.append(node.value)
+        elif kind is ast.Call:
+            pending += (*node.keywords[::-1], *node.args[::-1], node.func)
         elif kind is not ast.Name and kind is not ast.Constant:
             for name in reversed(node._fields):
                 value = getattr(node, name, None)
@@ -177,3 +202,11 @@ def walk_scope(roots: list[ast.AST]) -> Iterator[ast.AST]:
                     pending += [item for item in reversed(value) if isinstance(item, ast.AST)]
                 elif isinstance(value, ast.AST) and value._fields:
                     pending.append(value)
+
+
+def own_nodes(roots: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes that one call of a function evaluates, those of its comprehensions included."""
+    for node in walk_scope(roots):
+        yield node
+        if isinstance(node, Comprehension):
+            yield from own_nodes(inner_parts(node))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from stagelift.analysis.scopes import parameters
+from stagelift.analysis.scopes import defaults, parameters
 from stagelift.editing.names import is_variable
 from stagelift.editing.nodes import Node
 from stagelift.editing.objects import UNKNOWN
@@ -31,11 +31,7 @@ def _check_no_callers(program: Program, change: str) -> None:
 def _end_of(program: Program, parameter: ast.arg) -> int:
     """Where a parameter ends, with its default."""
     header = program.header
-    arguments = header.syntax.args
-    positional = [*arguments.posonlyargs, *arguments.args]
-    defaults = dict(zip(reversed(positional), reversed(arguments.defaults), strict=False))
-    defaults.update(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
-    last = defaults.get(parameter) or parameter
+    last = defaults(header.syntax).get(parameter) or parameter
     (start, _), end = header.span(parameter), header.span(last)[1]
     opened = header.source.count("(", start, header.span(last)[0]) if last is not parameter else 0
     opened -= header.source.count(")", start, header.span(last)[0]) if opened else 0

@@ -4,7 +4,8 @@ Most code spells none of them, so `check` infers no types for it.
 """
 
 import ast
-import io
+import bisect
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -28,12 +29,29 @@ _STRICT = {
 _FRAMEWORKS = frozenset({"jax", "torch", "tensorflow"})
 _GRADIENT = re.compile(r"requires_grad(_\(| *= *True)|Parameter\(|Linear\(|Conv\dd\(|Embedding\(")
 _ATTRIBUTE = re.compile(r"\.(\w+) *= *(\w+)")
-_PROSE = re.compile(r'^ *(?:#.*|r?"""(?s:.*?)""")', re.MULTILINE)  # docstrings and comments
+_PROSE = re.compile(  # comments and strings
+    "|".join(
+        [
+            "#.*",
+            *(rf"{q * 3}(?:[^{q}\\]++|\\(?s:.)|{q}(?!{q * 2}))*+{q * 3}" for q in "'\""),
+            *(rf"{q}(?:[^{q}\\\n]++|\\(?s:.))*+{q}" for q in "'\""),
+        ]
+    )
+)
 _WORD = re.compile(r"\w+")
 
 
 def may_have_candidates(text: str) -> bool:
     """A first look, which needs no syntax tree."""
+    return _spells_candidates(text) and _spells_candidates(_without_prose(text))
+
+
+@functools.lru_cache(maxsize=1)
+def _without_prose(text: str) -> str:
+    return _PROSE.sub(lambda prose: " " + "\n" * prose[0].count("\n"), text)
+
+
+def _spells_candidates(text: str) -> bool:
     if sum(name in text for name in _FRAMEWORKS) > 1 or ("torch" in text and _has_gradient(text)):
         return True
     names = _transform_names(text, [package for package in _TRANSFORMS if package in text])
@@ -51,7 +69,7 @@ def _has_gradient(text: str) -> bool:
 
 class Candidates:
     def __init__(self, file: SourceFile) -> None:
-        self._file = file
+        self._tree, self._text = file.tree, _without_prose(file.text)
         self._aliases: dict[str, tuple[str, str]] = {}  # -> the package, and the name in it
         for node in _imports(file.tree):
             for alias in node.names:
@@ -82,31 +100,28 @@ class Candidates:
         )
 
     def _transform_lines(self) -> set[int]:
-        names = _transform_names(self._file.text, self._packages & _TRANSFORMS.keys())
+        names = _transform_names(self._text, self._packages & _TRANSFORMS.keys())
         aliases = [alias for alias, (_, name) in self._aliases.items() if name in names]
         options = [
             rf"\.(?:{'|'.join(names)})\b",
             *(rf"{alias}(?<!\w{alias})\b" for alias in aliases),
         ]
-        patterns = [re.compile(option) for option in options] if names else []
-        if not any(pattern.search(self._file.text) for pattern in patterns):
-            return set()
-        code = _PROSE.sub(lambda prose: "\n" * prose[0].count("\n"), self._file.text)
-        lines = list(enumerate(code.split("\n"), 1))
-        return {number for pattern in patterns for number, line in lines if pattern.search(line)}
+        starts = [match.start() for option in options for match in re.finditer(option, self._text)]
+        breaks = [match.start() for match in re.finditer("\n", self._text)] if starts else []
+        return {bisect.bisect(breaks, start) + 1 for start in starts} if names else set()
 
     def _mixing_lines(self) -> set[int]:
         """The top-level statements that bring together what may not mix, or use others that do."""
-        text = self._file.text
+        text = self._text
         has_gradient = "torch" in self._packages and _has_gradient(text)
         if len(self._packages & _FRAMEWORKS) < 2 and not has_gradient:
             return set()
-        lines, statements = io.StringIO(text).readlines(), []
+        lines, statements = text.split("\n"), []
         kinds = {alias: {package} for alias, (package, _) in self._aliases.items()}
-        for node in self._file.tree.body:
+        for node in self._tree.body:
             if not isinstance(node, ast.Import | ast.ImportFrom):
                 span = range(node.lineno, (node.end_lineno or 0) + 1)
-                source = "".join(lines[span.start - 1 : span.stop - 1])
+                source = "\n".join(lines[span.start - 1 : span.stop - 1])
                 own = {"gradient"} if _GRADIENT.search(source) else set()
                 own |= {"numpy"} if ".numpy(" in source else set()
                 statements.append((node, span, set(_WORD.findall(source)), own))

@@ -8,10 +8,11 @@ import graphviz  # type: ignore[import-untyped]
 
 from stagelift.analysis.cfg import Step
 from stagelift.analysis.reaching import ReachingDefinitions
+from stagelift.analysis.scopes import own_nodes
 from stagelift.analysis.types import Inference, Verdict
 from stagelift.analysis.types.lattice import VERDICTS, union
 from stagelift.errors import StageliftError
-from stagelift.reports.sites import Solved, group, own_nodes, text_of
+from stagelift.reports.sites import Solved, group, text_of
 
 _FILL = {"staged": "#bfe8cf", "python": "#d3e3fb", "unknown": "#fbe6b4"}
 _LINE = {"staged": "#1a7f4b", "python": "#3566b0", "unknown": "#a87400"}

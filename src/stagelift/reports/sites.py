@@ -2,13 +2,13 @@
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from stagelift.analysis.accesses import Accesses
 from stagelift.analysis.liveness import Liveness
-from stagelift.analysis.scopes import Comprehension, inner_parts, walk_scope
+from stagelift.analysis.scopes import inner_parts, own_nodes
 from stagelift.analysis.types import Type, Verdict
 from stagelift.analysis.types.lattice import NEVER, VERDICTS, Library, Why, strongest, union
 from stagelift.analysis.types.program import Code, Frame, reached
@@ -34,14 +34,6 @@ class Site:
     text: str  # the condition, the iterable or the callee
     why: tuple[Reason, ...]  # from the traced argument down to this site
     carries: tuple[str, ...]  # what a staged branch or loop hands on
-
-
-def own_nodes(roots: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes that one frame evaluates, which include those of its comprehensions."""
-    for node in walk_scope(list(roots)):
-        yield node
-        if isinstance(node, Comprehension):
-            yield from own_nodes(inner_parts(node))
 
 
 def column_of(code: Code, line: int, offset: int) -> int:

@@ -19,13 +19,14 @@ from stagelift.analysis.types.lattice import (
     Type,
     derived,
     of,
-    union,
 )
 from stagelift.analysis.types.program import Function
 
 
 def get(context: Context, owner: Type, name: str) -> Type:
-    value = union(_get(context, atom, name) for atom in owner.atoms)
+    value = NEVER
+    for atom in owner.atoms:
+        value |= _get(context, atom, name)
     if name in catalog.METADATA and all(type(a) is Tensor for a in owner.atoms):
         return value
     return derived(value, owner).because(owner.why) if owner.dependence else value

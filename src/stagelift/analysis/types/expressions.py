@@ -4,7 +4,8 @@ import ast
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from stagelift.analysis.scopes import SCOPE_TYPES, Comprehension
+from stagelift.analysis.accesses import CONSUMERS
+from stagelift.analysis.scopes import SCOPE_TYPES, Comprehension, defaults
 from stagelift.analysis.types import attributes, calls, narrowing, operators, sequences
 from stagelift.analysis.types.context import Arguments, Context
 from stagelift.analysis.types.heap import Cell, boxes, held
@@ -239,7 +240,7 @@ class Evaluator(Context):
 
     def _Call(self, node: ast.Call) -> Type:
         callee = self.evaluate(node.func)
-        if node.args and getattr(node.func, "id", None) in _CONSUMERS:
+        if node.args and getattr(node.func, "id", None) in CONSUMERS:
             self._consumed = node.args[0]
         leading, rest, _ = self._items(node.args)
         arguments = Arguments(leading, {}, rest)
@@ -283,13 +284,8 @@ class Evaluator(Context):
         function = self.frame.defined[node] = self.program.function(
             node, self.code.unit, self.frame
         )
-        positional = [*node.args.posonlyargs, *node.args.args]
-        for parameter, default in (
-            *zip(reversed(positional), reversed(node.args.defaults), strict=False),
-            *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
-        ):
-            if default is not None:
-                function.defaults.setdefault(parameter.arg, Cell()).add(self.evaluate(default))
+        for parameter, default in defaults(node).items():
+            function.defaults.setdefault(parameter.arg, Cell()).add(self.evaluate(default))
         return of(function)
 
     def decorate(self, node: ast.AST, value: Type) -> Type:
@@ -338,7 +334,6 @@ def _chosen(value: Type, cause: Type) -> Type:
     return value if value.is_tensor else value.under(cause)
 
 
-_CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set"})
 _HANDLERS: dict[type, Callable[[Evaluator, Any], Type]] = {
     getattr(ast, name[1:]): handler
     for name, handler in vars(Evaluator).items()

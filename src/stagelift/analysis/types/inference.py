@@ -145,7 +145,12 @@ class Analysis:
     def load(self, file: SourceFile) -> Frame:
         """Solve the top level of a file, without running it."""
         lines = io.StringIO(file.text).readlines()
-        unit = Unit(file.filename, lines, Scopes(file.tree), lambda name: None)
+
+        def waits(node: Any) -> bool:  # Most functions of a file are never solved.
+            text = "".join(lines[node.lineno - 1 : node.end_lineno])
+            return isinstance(node, ast.FunctionDef) and "global" not in text
+
+        unit = Unit(file.filename, lines, Scopes(file.tree, waits), lambda name: None)
         frame = self.program.frame(self.program.function(file.tree, unit, None), {}, "eager")
         self.program.settle()
         return frame

@@ -1,13 +1,15 @@
 """Types: unions of atoms, with how far the choice among them depends on traced values."""
 
 import ast
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 Verdict = Literal["python", "unknown", "staged"]
 VERDICTS: tuple[Verdict, ...] = ("python", "unknown", "staged")
 PYTHON, UNKNOWN, STAGED = range(3)  # levels, which index VERDICTS
+_LEVEL = operator.attrgetter("level")
 NUMBERS = ("bool", "int", "float", "complex")  # each one widens to the next
 
 
@@ -30,10 +32,7 @@ class Atom:
     """One alternative of a union."""
 
     __slots__ = ()
-
-    @property
-    def level(self) -> int:
-        return PYTHON
+    level: ClassVar[int] = PYTHON
 
     @property
     def family(self) -> Hashable:
@@ -102,10 +101,7 @@ class Tensor(Atom):
     grad: bool = False  # a torch tensor that needs a gradient
     shape: Shape | None = None
     tree: bool = False  # or a container of tensors, as an argument of `jit` can be
-
-    @property
-    def level(self) -> int:
-        return STAGED
+    level = STAGED
 
     @property
     def family(self) -> Hashable:
@@ -127,14 +123,16 @@ class Library(Atom):
     """Something imported, by its full dotted name. "()" follows a class to name an instance."""
 
     name: str
-    known: bool = True  # from Python itself or a framework, and so not a user's tensor
-
-    @property
-    def level(self) -> int:
-        return PYTHON if self.known else UNKNOWN
 
     def describe(self, depth: int) -> str:
         return self.name.removeprefix("builtins.")
+
+
+class ForeignLibrary(Library):
+    """One that is neither Python's own nor a framework's, and so may be a user's tensor."""
+
+    __slots__ = ()
+    level = UNKNOWN
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +209,8 @@ class Type:
 
     @property
     def is_tensor(self) -> bool:
-        return bool(self.atoms) and all(type(a) is Tensor and not a.tree for a in self.atoms)
+        staged = self.dependence == STAGED and bool(self.atoms)
+        return staged and all(type(a) is Tensor and not a.tree for a in self.atoms)
 
     def under(self, cause: "Type") -> "Type":
         """This value, where `cause` decides that it is the one."""
@@ -274,9 +273,10 @@ def derived(result: Type, *operands: Type) -> Type:
     source = strongest(*operands)
     if not source.dependence or not result.atoms:
         return result
-    if not result.dependence and not any(operand.level for operand in operands):
+    level = max(map(_LEVEL, operands))
+    if not result.dependence and not level:
         return result
-    level = PYTHON if result.is_tensor else max(result.level, *(o.level for o in operands))
+    level = PYTHON if result.is_tensor else max(result.level, level)
     return Type(result.atoms, level, strongest(result, source).why)
 
 

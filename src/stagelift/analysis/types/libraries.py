@@ -64,7 +64,7 @@ def call(context: Context, library: Library, arguments: Arguments) -> Type:
     root, last = name.partition(".")[0], name.rpartition(".")[2]
     if not all(value.atoms for value in arguments.positional):
         return NEVER
-    if not library.known:
+    if library.level:
         return calls.unknown(context, arguments)
     if root == "numpy":
         return frameworks.call_numpy(context, last, arguments, ".random." in name)
@@ -123,7 +123,7 @@ def _builtin(context: Context, name: str, arguments: Arguments) -> Type | None:
         if attribute is not None:
             return attributes.get(context, first, attribute) | (arguments.get(2) or NEVER)
         calls.escape(context, first)
-        return OBJECT if all(type(a) is Library and a.known for a in first.atoms) else ANYTHING
+        return OBJECT if all(type(a) is Library for a in first.atoms) else ANYTHING
     if name == "super":
         parameters = context.code.scope.parameters
         receiver = second if given else context.read(parameters[0]) if parameters else ANYTHING

@@ -11,6 +11,7 @@ from stagelift.analysis.types.lattice import (
     NONE,
     OBJECT,
     STR,
+    ForeignLibrary,
     Library,
     Plain,
     Type,
@@ -21,6 +22,7 @@ _KNOWN = sys.stdlib_module_names | {*catalog.FRAMEWORKS, "numpy", "stagelift"}
 _MAX_DOTS = 8  # A loop can take attributes without end.
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def literal(value: object) -> Type:
     kind = type(value).__name__
     if isinstance(value, int | str):
@@ -28,6 +30,7 @@ def literal(value: object) -> Type:
     return NONE if value is None else OBJECT if value is ... else of(Plain(kind))
 
 
+@functools.lru_cache(maxsize=4096)
 def imported(name: str) -> Type:
     root, last = name.partition(".")[0], name.rpartition(".")[2]
     if root in ("math", "cmath", "numpy", *catalog.FRAMEWORKS) and name.count(".") < 3:
@@ -35,7 +38,8 @@ def imported(name: str) -> Type:
             return FLOAT
         if last == "newaxis":
             return NONE
-    return of(Library(name, root in _KNOWN)) if name.count(".") < _MAX_DOTS else ANYTHING
+    kind = Library if root in _KNOWN else ForeignLibrary
+    return of(kind(name)) if name.count(".") < _MAX_DOTS else ANYTHING
 
 
 @functools.cache

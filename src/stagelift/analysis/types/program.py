@@ -17,6 +17,7 @@ from stagelift.analysis.scopes import (
     ScopeNode,
     Scopes,
     inner_parts,
+    own_nodes,
     walk_scope,
 )
 from stagelift.analysis.scopes import Function as FunctionNode
@@ -50,8 +51,12 @@ class Code:
     """What all frames of one definition share."""
 
     def __init__(self, node: ScopeNode, unit: Unit) -> None:
-        self.node, self.unit, self.scope = node, unit, unit.scopes.by_node[node]
-        self.frames = collections.Counter[Mode]()
+        self.node, self.unit = node, unit
+        self.frames: dict[Mode, int] = collections.defaultdict(int)
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        return self.unit.scopes.of(self.node)
 
     @functools.cached_property
     def graph(self) -> FlowGraph:
@@ -59,6 +64,10 @@ class Code:
         # Code that nothing leads to may follow a `with` that swallows an exception.
         cut_off = any(not step.predecessors and step.role != "join" for step in graph.steps[1:-1])
         return FlowGraph(self.node, swallowing=True) if cut_off else graph  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def nodes_by_step(self) -> list[list[ast.AST]]:
+        return [list(own_nodes(step.parts)) for step in self.graph.steps]
 
     @functools.cached_property
     def regions(self) -> Regions:

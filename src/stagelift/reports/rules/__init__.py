@@ -8,7 +8,7 @@ from stagelift.analysis.types.program import Frame, reached
 from stagelift.reports.findings import Finding
 from stagelift.reports.rules import operands, refused, sizes, unconverted
 from stagelift.reports.rules.facts import Facts, Fault
-from stagelift.reports.sites import column_of, own_nodes
+from stagelift.reports.sites import column_of
 
 _NO_GRADIENTS = re.compile(r"no_grad|inference_mode|set_grad_enabled")
 
@@ -34,11 +34,10 @@ def _faults(facts: Facts, has_gradients: bool) -> Iterator[Fault]:
     yield from operands.faults(facts, has_gradients)
     if facts.frame.mode == "eager" or "ensure_compile_time_eval" in facts.code.text:
         return
-    for step in facts.code.graph.steps:
-        nodes = list(own_nodes(step.parts))
+    for step, nodes in zip(facts.code.graph.steps, facts.code.nodes_by_step, strict=True):
         if facts.frame.mode == "converted":
             yield from refused.faults(facts, step, nodes)
-        elif facts.code.regions.catching(step):
+        elif step.on_error and facts.code.regions.catching(step):
             continue  # The code may be ready for the framework's complaint.
         elif fault := next(unconverted.faults(facts, step, nodes), None):
             yield fault

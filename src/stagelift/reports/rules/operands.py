@@ -14,7 +14,7 @@ _COMPUTING |= {"add", "subtract", "multiply", "divide", "maximum", "minimum", "w
 
 def faults(facts: Facts, has_gradients: bool) -> Iterator[Fault]:
     for node in facts.frame.types:
-        if not isinstance(node, ast.BinOp | ast.AugAssign | ast.Compare | ast.Call):
+        if type(node) not in (ast.BinOp, ast.AugAssign, ast.Compare, ast.Call):
             continue
         operands, library = _operands(facts, node)
         atoms = [facts.type(operand).only for operand in operands]

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 
 from stagelift.analysis.cfg import Step
+from stagelift.analysis.scopes import own_nodes
 from stagelift.analysis.types import Type, catalog
 from stagelift.analysis.types.heap import boxes
 from stagelift.analysis.types.lattice import NEVER, STAGED, Array, Shape, Tensor
 from stagelift.reports.rules.facts import Facts, Fault
-from stagelift.reports.sites import Solved, own_nodes
+from stagelift.reports.sites import Solved
 
 _CLOCK_OR_INPUT = re.compile(
     r"time\.(time|perf_counter|monotonic|process_time)(_ns)?|datetime\..*\.(now|utcnow|today)"

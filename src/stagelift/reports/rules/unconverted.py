@@ -4,12 +4,11 @@ import ast
 from collections.abc import Iterator
 
 from stagelift.analysis.cfg import Step
-from stagelift.analysis.scopes import inner_parts
+from stagelift.analysis.scopes import inner_parts, own_nodes
 from stagelift.analysis.types import catalog
 from stagelift.analysis.types.heap import boxes
 from stagelift.analysis.types.lattice import NUMBERS
 from stagelift.reports.rules.facts import Facts, Fault
-from stagelift.reports.sites import own_nodes
 
 _CASTS = frozenset({"int", "float", "bool", "complex"})
 _COMPARING = frozenset({"min", "max", "any", "all", "sorted"})
