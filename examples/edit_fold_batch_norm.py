@@ -23,13 +23,15 @@ def fold_batch_norm(model: nn.Module) -> SymbolTree:
 
 
 def main() -> None:
-    import timm
+    from transformers import ResNetConfig, ResNetModel
 
-    model = timm.create_model("resnet18").eval()
+    config = ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+    model = ResNetModel(config).eval()
     tree = fold_batch_norm(model)
     print(tree.diff())
     images = torch.randn(1, 3, 64, 64)
-    print("largest difference:", (tree.build()(images) - model(images)).abs().max().item())
+    folded, original = (net(images).last_hidden_state for net in (tree.build(), model))
+    print("largest difference:", (folded - original).abs().max().item())
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 from torch import nn
@@ -35,7 +37,6 @@ def test_fake_quantisation_reaches_into_the_loop():
 
 
 def test_the_quantised_model_exports_with_its_loop():
-    pytest.importorskip("stagelift.backends.torch")
     torch.manual_seed(0)
     quantised = quantise_linear_layers(Refiner().eval()).build()
     exported = export(quantised, torch.randn(3, 4)).run_decompositions().module()
@@ -53,3 +54,10 @@ def test_taps_see_what_goes_into_each_layer_norm():
     assert torch.equal(tapped(tokens)[0], model(tokens)[0])
     assert len(features) == 5
     torch.testing.assert_close(list(features.values()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fold_batch_norm", "fake_quantise"])
+def test_an_example_runs_as_a_script(name, capsys):
+    runpy.run_path(f"examples/edit_{name}.py", run_name="__main__")
+    assert float(capsys.readouterr().out.rpartition("largest difference:")[2]) < 1e-3

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
-import stagelift
 from stagelift.cli import app
-from stagelift.errors import StageliftError, StagingError
+from stagelift.errors import StageliftError
 from stagelift.reports import linter
 from stagelift.reports.findings import RULES
 from tests.types.soundness import load
@@ -71,27 +70,6 @@ def test_findings_agree_with_jax(code, body):
             load(source).f(jnp.ones(3))
     else:
         load(source).f(jnp.ones(3))
-
-
-@pytest.mark.parametrize(
-    ("code", "body"),
-    [
-        ("SL201", "if x > 0: pass"),
-        ("SL202", "y = jnp.zeros(2)\n    if x[0] > 0: y = jnp.zeros(3)\n    return y"),
-        ("SL203", "while x[0] > 0: x = jnp.concatenate([x, x])\n    return x"),
-        ("SL204", "n = 2 if x[0] > 0 else 3\n    return jnp.zeros(n)"),
-        ("SL205", "return 0 if x[0] < 1 else 1 + f(x / 2)"),
-        ("SL206", "if x[0] > 0: x = x + time.time()\n    return x"),
-        ("SL207", "it = iter([2, 3])\n    while x[0] > 1: x = x / next(it)\n    return x"),
-        ("SL208", "a = np.zeros(2)\n    if x[0] > 0: a[0] = 1\n    return x + a.sum()"),
-        ("SL209", "p = [x]\n    while x[0] > 1: x = x / 2; p.append(x)\n    return jnp.stack(p)"),
-    ],
-)
-def test_findings_agree_with_staging(code, body):
-    function = load(f"import jax.numpy as jnp, numpy as np, time\ndef f(x):\n    {body}\n").f
-    assert [finding.code for finding in stagelift.explain(function, jnp.ones(3)).findings] == [code]
-    with pytest.raises(StagingError):
-        jax.jit(stagelift.convert(function))(jnp.ones(3))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

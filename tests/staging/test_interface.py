@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cloudpickle
 import jax
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import stagelift
 from stagelift.cli import app

@@ -2,24 +2,18 @@
 
 import sys
 
-import typer
+import click
 
 from stagelift.cli import cache, check, demo, explain, fingerprint, graph, show
 from stagelift.errors import StageliftError
 
-app = typer.Typer(
+app = click.Group(
+    "stagelift",
+    [demo.demo, show.show, explain.explain, check.check, graph.graph, fingerprint.fingerprint],
     help="Stage, explain, edit and fingerprint Python array programs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command()(show.show)
-app.command()(explain.explain)
-app.command()(check.check)
-app.command()(graph.graph)
-app.command()(fingerprint.fingerprint)
-app.add_typer(cache.app, name="cache")
+app.add_command(cache.cache)
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from stagelift.caching.quantities import parse_duration, parse_size
 from stagelift.errors import StageliftError
@@ -17,15 +17,12 @@ if TYPE_CHECKING:
     from stagelift.caching.folders import File
     from stagelift.caching.store import Store
 
-app = typer.Typer(help="Inspect and trim the stored results.", no_args_is_help=True)
+cache = click.Group("cache", help="Inspect and trim the stored results.")
 
-Directory = Annotated[
-    str | None,
-    typer.Option(
-        "--directory", "--dir", "-d", help="The store's folder or URL, if not the default."
-    ),
-]
-Function = Annotated[str | None, typer.Argument(help="Such as `fit` or `model.fit`.")]
+_directory = click.option(
+    "--directory", "--dir", "-d", help="The store's folder or URL, if not the default."
+)
+_function = click.argument("function", required=False)
 
 
 @contextmanager
@@ -67,9 +64,11 @@ def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
-@app.command("list")
-def list_entries(function: Function = None, directory: Directory = None) -> None:
-    """List the entries, the latest first."""
+@cache.command("list")
+@_function
+@_directory
+def list_entries(function: str | None, directory: str | None) -> None:
+    """List the entries, the latest first. FUNCTION is such as `fit` or `model.fit`."""
     with _opened(directory) as store:
         entries = _entries(store, function)
     print(
@@ -80,8 +79,9 @@ def list_entries(function: Function = None, directory: Directory = None) -> None
         _say(f"{header.key[:12]}  {_when(header.created)}{amounts}  {header.function}")
 
 
-@app.command()
-def stats(directory: Directory = None) -> None:
+@cache.command()
+@_directory
+def stats(directory: str | None) -> None:
     """Count the entries and their size, by function."""
     groups: defaultdict[str, list[File]] = defaultdict(list)
     with _opened(directory) as store:
@@ -92,17 +92,14 @@ def stats(directory: Directory = None) -> None:
         _say(f"  {function}: {_count(files)}")
 
 
-@app.command()
-def why(
-    target: Annotated[
-        str | None,
-        typer.Argument(
-            help="A function's name, a key, or FILE.py:FUNCTION to check it as it is now."
-        ),
-    ] = None,
-    directory: Directory = None,
-) -> None:
-    """Say why the latest call was computed: what changed since the nearest entry."""
+@cache.command()
+@click.argument("target", required=False)
+@_directory
+def why(target: str | None, directory: str | None) -> None:
+    """Say why the latest call was computed: what changed since the nearest entry.
+
+    TARGET is a function's name, a key, or FILE.py:FUNCTION to check it as it is now.
+    """
     from stagelift.caching.misses import explain_latest, explain_next
     from stagelift.cli.targets import import_target
 
@@ -117,16 +114,11 @@ def why(
         _say(f"  {reason}")
 
 
-@app.command()
-def prune(
-    older_than: Annotated[
-        str | None, typer.Option(help="Also delete entries unused for this long, such as 30d.")
-    ] = None,
-    max_size: Annotated[
-        str | None, typer.Option(help="Then delete the least recently used, down to such as 2GB.")
-    ] = None,
-    directory: Directory = None,
-) -> None:
+@cache.command()
+@click.option("--older-than", help="Also delete entries unused for this long, such as 30d.")
+@click.option("--max-size", help="Then delete the least recently used, down to such as 2GB.")
+@_directory
+def prune(older_than: str | None, max_size: str | None, directory: str | None) -> None:
     """Delete expired and damaged entries, and what killed processes left behind."""
     try:
         age = math.inf if older_than is None else parse_duration(older_than)
@@ -137,8 +129,10 @@ def prune(
         print(f"Deleted {_count(store.prune(age, size))}.")
 
 
-@app.command()
-def clear(function: Function = None, directory: Directory = None) -> None:
+@cache.command()
+@_function
+@_directory
+def clear(function: str | None, directory: str | None) -> None:
     """Delete every entry, or those of one function. Other files are left alone."""
     with _opened(directory) as store:
         print(f"Deleted {_count(store.clear(function))}.")

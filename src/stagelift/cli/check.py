@@ -1,27 +1,32 @@
 """`stagelift check`."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated, Literal
 
-import typer
+import click
+
+_PATH = click.Path(path_type=Path, readable=False)
 
 
+@click.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@click.option("--select", metavar="CODES", default="", help="Such as SL1,SL301.")
+@click.option("--ignore", metavar="CODES", default="", help="Codes to leave out.")
+@click.option("--output-format", type=click.Choice(["text", "json"]), default="text")
+@click.option("--config", type=_PATH, help="In place of the nearest pyproject.toml.")
+@click.option("--exit-zero", is_flag=True, help="Exit with 0 on findings too.")
 def check(
-    paths: Annotated[
-        list[Path] | None, typer.Argument(help="Files and folders; . by default.")
-    ] = None,
-    select: Annotated[str, typer.Option(metavar="CODES", help="Such as SL1,SL301.")] = "",
-    ignore: Annotated[str, typer.Option(metavar="CODES", help="Codes to leave out.")] = "",
-    output_format: Annotated[Literal["text", "json"], typer.Option()] = "text",
-    config: Annotated[
-        Path | None, typer.Option(help="In place of the nearest pyproject.toml.")
-    ] = None,
-    exit_zero: Annotated[
-        bool, typer.Option("--exit-zero", help="Exit with 0 on findings too.")
-    ] = False,
+    paths: tuple[Path, ...],
+    select: str,
+    ignore: str,
+    output_format: str,
+    config: Path | None,
+    exit_zero: bool,
 ) -> None:
     """Find code that tracing or staging will reject. Imports nothing that it reads.
+
+    PATHS are files and folders; by default, the current folder.
 
     Exits with 0 if nothing is found, 1 if something is, and 2 on a wrong path or setting.
     """
@@ -38,4 +43,4 @@ def check(
     else:
         count = f"Found {len(findings)} problem{'s' * (len(findings) != 1)}."
         print(*findings, count if findings else "All checks passed!", sep="\n")
-    raise typer.Exit(1 if findings and not exit_zero else 0)
+    sys.exit(1 if findings and not exit_zero else 0)

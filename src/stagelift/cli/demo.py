@@ -1,21 +1,19 @@
 """`stagelift demo`."""
 
 import importlib.util
-from typing import Annotated, Literal
 
-import typer
+import click
 
 from stagelift.errors import StageliftError
 
 FRAMEWORKS = "jax", "torch", "tensorflow"
 
 
-def demo(
-    framework: Annotated[
-        Literal["jax", "torch", "tensorflow"] | None,
-        typer.Option(help="By default, the first that is installed."),
-    ] = None,
-) -> None:
+@click.command()
+@click.option(
+    "--framework", type=click.Choice(FRAMEWORKS), help="By default, the first that is installed."
+)
+def demo(framework: str | None) -> None:
     """Stage two real functions that the framework rejects, check them and time them."""
     wanted = [framework] if framework else list(FRAMEWORKS)
     if (found := next(filter(importlib.util.find_spec, wanted), None)) is None:

@@ -1,38 +1,44 @@
 """`stagelift explain`."""
 
 import ast
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from stagelift.cli.targets import Target, split_target
+from stagelift.cli.targets import split_target, target_argument
 from stagelift.errors import StageliftError
 from stagelift.source import read_file
 
 if TYPE_CHECKING:
     from stagelift.analysis.types import Inference
 
-Types = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--arg", metavar="NAME=TYPE", help="A parameter's type, such as n=int or x=tensor."
-    ),
-]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")]
+types_option = click.option(
+    "--arg",
+    "types",
+    multiple=True,
+    metavar="NAME=TYPE",
+    help="A parameter's type, such as n=int or x=tensor.",
+)
+output_option = click.option(
+    "--output", "-o", type=click.Path(path_type=Path), help="Write to this file."
+)
 
 
-def explain(
-    target: Target,
-    types: Types = None,
-    format: Annotated[
-        Literal["text", "json", "html"] | None,
-        typer.Option(help="By default, the suffix of --output, or text."),
-    ] = None,
-    output: Output = None,
-) -> None:
+@click.command()
+@target_argument
+@types_option
+@click.option(
+    "--format",
+    type=click.Choice(["text", "json", "html"]),
+    help="By default, the suffix of --output, or text.",
+)
+@output_option
+def explain(target: str, types: Sequence[str], format: str | None, output: Path | None) -> None:
     """Show which branches, loops and calls will be staged, and why. Runs nothing.
 
+    Name a method as in a.py:Net.forward.
     A parameter with no annotation or default is taken to be traced.
     """
     from rich.console import Console
@@ -49,14 +55,14 @@ def explain(
         Console(soft_wrap=True).print(report)
 
 
-def infer_target(target: str, types: list[str] | None, output: Path | None) -> "Inference":
+def infer_target(target: str, types: Sequence[str], output: Path | None) -> "Inference":
     from stagelift.analysis.types import infer_source
 
     path, name = split_target(target)
     if output and output.suffix == ".py":
         raise StageliftError(f"{output} is Python source, and will not be written over")
     annotations = {}
-    for given in types or ():
+    for given in types:
         parameter, _, annotation = given.partition("=")
         try:
             annotations[parameter.strip()] = ast.parse(annotation.strip(), mode="eval").body

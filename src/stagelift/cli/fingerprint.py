@@ -1,17 +1,15 @@
 """`stagelift fingerprint`."""
 
-from typing import Annotated
+import click
 
-import typer
-
-from stagelift.cli.targets import Target, import_target
+from stagelift.cli.targets import import_target, target_argument
 from stagelift.errors import SourceError
 
 
-def fingerprint(
-    target: Target,
-    explain: Annotated[bool, typer.Option("--explain", help="Show what went into it.")] = False,
-) -> None:
+@click.command()
+@target_argument
+@click.option("--explain", is_flag=True, help="Show what went into it.")
+def fingerprint(target: str, explain: bool) -> None:
     """Print a digest of what a function means. The file is imported."""
     from stagelift import identity
     from stagelift.identity.explanation import explanation

@@ -1,23 +1,29 @@
 """`stagelift graph`."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from pathlib import Path
 
-import typer
+import click
 
-from stagelift.cli.explain import Output, Types, emit, infer_target
-from stagelift.cli.targets import Target
+from stagelift.cli.explain import emit, infer_target, output_option, types_option
+from stagelift.cli.targets import target_argument
 from stagelift.errors import StageliftError
 
 
+@click.command()
+@target_argument
+@click.option(
+    "--kind", type=click.Choice(["control-flow", "def-use", "calls"]), default="control-flow"
+)
+@types_option
+@click.option(
+    "--format",
+    type=click.Choice(["dot", "svg"]),
+    help="By default, the suffix of --output, or dot.",
+)
+@output_option
 def graph(
-    target: Target,
-    kind: Annotated[Literal["control-flow", "def-use", "calls"], typer.Option()] = "control-flow",
-    types: Types = None,
-    format: Annotated[
-        Literal["dot", "svg"] | None,
-        typer.Option(help="By default, the suffix of --output, or dot."),
-    ] = None,
-    output: Output = None,
+    target: str, kind: str, types: Sequence[str], format: str | None, output: Path | None
 ) -> None:
     """Draw a function's control-flow, def-use or call graph, coloured by verdict. Runs nothing."""
     from stagelift.reports.drawings import draw

@@ -1,9 +1,13 @@
 """`stagelift show`."""
 
-from stagelift.cli.targets import Target, import_target
+import click
+
+from stagelift.cli.targets import import_target, target_argument
 
 
-def show(target: Target) -> None:
+@click.command()
+@target_argument
+def show(target: str) -> None:
     """Print the converted code of a function. The file is imported."""
     from stagelift.staging.api import to_source
 

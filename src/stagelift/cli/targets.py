@@ -5,14 +5,14 @@ import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from stagelift.errors import SourceError
 from stagelift.source import read_file
 
-Target = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Such as a.py:Net.forward")]
+target_argument = click.argument("target", metavar="FILE.py:FUNCTION")
 
 
 def split_target(target: str) -> tuple[Path, str]:

@@ -26,7 +26,7 @@ RULES = {
     "SL205": Rule("traced-recursion", "Bound it with a Python depth argument, or write a loop."),
     "SL206": Rule("staged-clock-or-input", f"{_HOST}, or pass the value in as an argument."),
     "SL207": Rule("staged-iterator", "Put the items in an array, and index it with a counter."),
-    "SL208": Rule("staged-mutation", f"{_HOST}, or use the framework's own arrays."),
+    "SL208": Rule("staged-mutation", f"{_HOST}, or use a list or the framework's arrays."),
     "SL209": Rule(
         "unbounded-list", "Start the loop with `stagelift.loop_options(max_iterations=n)`."
     ),

@@ -29,7 +29,8 @@ def depth_of(tree: ast.AST) -> int:
 
 def _is_long(node: Any) -> bool:
     if hasattr(node, "lineno"):
-        return bool(node.end_lineno != node.lineno or node.end_col_offset - node.col_offset > _SHORT)
+        width: int = node.end_col_offset - node.col_offset
+        return width > _SHORT or node.end_lineno != node.lineno
     return bool(node._fields)
 
 

@@ -24,6 +24,7 @@ from stagelift.analysis.types.lattice import (
 from stagelift.analysis.types.program import Frame, State
 
 RESULT = "<result>"
+COUNTS = "counts that loop"  # of a loop that staging unrolls where Python needs the number
 
 
 def solve_frame(frame: Frame) -> None:
@@ -147,10 +148,10 @@ class _Flow(Evaluator):
         for name in walk_scope([node.target]) if cause.level else ():
             if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
                 value = self.frame.type(name)
-                if any(_is_numeric(atom) for atom in value.atoms):
+                if value.level < cause.level and any(map(_is_numeric, value.atoms)):
                     value = value.under(cause if counts else MAYBE.because(cause.why))
                     self.frame.types[name] = value
-                    self.bind(name.id, self.note(value, f"`{name.id}` counts that loop", name))
+                    self.bind(name.id, self.note(value, f"`{name.id}` {COUNTS}", name))
 
     def _on_subject(self, node: ast.Match) -> None:
         self._keep(node, self.evaluate(node.subject))
