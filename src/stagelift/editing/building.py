@@ -2,10 +2,12 @@
 
 import ast
 import copy
+import functools
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
+from stagelift.editing.callables import layers_of
 from stagelift.editing.forest import is_unrolled
 from stagelift.editing.names import Names, stem
 from stagelift.editing.nodes import Node
@@ -168,6 +170,7 @@ def _cloner(
 ) -> Callable[[Any], Any]:
     if entry_method(model) == "call":  # Keras would copy by saving and loading.
         return lambda part: _copy_paths(part, copies, {*changing, id(model)})
+    copies |= {key: part for key, part in parts_of(model).items() if _is_function(part)}
     for module in model.modules() if is_torch(model) else ():
         _keep_uncopied(module, model, copies, share_weights)
 
@@ -178,6 +181,13 @@ def _cloner(
             raise EditError(f"cannot copy this {type(part).__name__}: {error}") from error
 
     return clone
+
+
+def _is_function(part: Any) -> bool:
+    """A decorated function, such as `jax.nn.relu`, is shared as a plain one is."""
+    *wrappers, inner = layers_of(part)
+    has_state = any(isinstance(layer, functools.partial) or is_torch(layer) for layer in wrappers)
+    return bool(wrappers) and isinstance(inner, FunctionType) and not has_state
 
 
 def _keep_uncopied(module: Any, model: Any, copies: dict[int, Any], share_weights: bool) -> None:

@@ -13,8 +13,9 @@ def identifiers(source: str) -> set[str]:
     return set(_IDENTIFIER.findall(unicodedata.normalize("NFKC", source)))
 
 
-def is_variable(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__"
+def is_variable(name: object) -> bool:
+    is_word = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+    return is_word and name != "__debug__"
 
 
 def stem(label: str) -> str:

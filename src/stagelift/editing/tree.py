@@ -87,6 +87,8 @@ class SymbolTree:
 
     def __getitem__(self, name: str) -> Node:
         """The node with this name, or with this `path` from here."""
+        if not isinstance(name, str):
+            raise TypeError(f"a node is looked up by name, not by {name!r}; see `nodes()`")
         node = self._program.named.get(name)
         if node is not None and not node.erased:
             return node

@@ -27,7 +27,7 @@ class SourceFile:
     def function(self, name: str) -> Def:
         functions = self.functions()
         if name not in functions:
-            near = [known for known in functions if known.endswith(f".{name}")]
+            near = [known for known in functions if f".{name}." in f".{known}."]
             near = near or difflib.get_close_matches(name, functions, n=5, cutoff=0.5)
             hint = f"; did you mean {', '.join(near)}?" if near else ""
             raise SourceError(f"{self.filename} defines no function {name!r}{hint}")

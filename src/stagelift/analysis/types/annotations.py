@@ -2,8 +2,9 @@
 
 import ast
 from dataclasses import replace
+from typing import Any
 
-from stagelift.analysis.types import attributes, classes, frameworks
+from stagelift.analysis.types import attributes, catalog, classes, frameworks
 from stagelift.analysis.types.context import Arguments, Context
 from stagelift.analysis.types.heap import Box, boxes
 from stagelift.analysis.types.lattice import (
@@ -42,11 +43,28 @@ def assume(
         if default is None or default == NONE:
             return assumed
         return default.having(Plain(a.kind) if isinstance(a, Plain) else a for a in default.atoms)
+    return _promised(context, function, parameter, annotation)
+
+
+def of_field(context: Context, cls: Box, name: str) -> Type:
+    """The type of a field of a dataclass or a named tuple."""
+    for body in _bodies(cls):
+        for node in body.code.node.body:  # type: ignore[union-attr]
+            if isinstance(node, ast.AnnAssign) and getattr(node.target, "id", None) == name:
+                return _promised(context, body, node, node.annotation)
+    return ANYTHING
+
+
+def _bodies(cls: Box) -> list[Function]:
+    return [base.body for base in (cls, *cls.bases) if isinstance(base, Box) and base.body]
+
+
+def _promised(context: Context, function: Function, node: ast.AST, annotation: ast.expr) -> Type:
     caller = context.frame
     reader = Context(
         Frame(caller.program, function, context.mode, action=lambda _: caller.invalidate())
     )
-    reader.node = parameter
+    reader.node = node
     return _read(reader, annotation)
 
 
@@ -57,21 +75,20 @@ def _instance(context: Context, cls: Box) -> Type:
         return instances[cls]
     instances[cls] = ANYTHING  # for a constructor that takes another instance
     node, mode = context.node, context.mode
-    context.node, context.mode = cls.definition or node, "eager"
+    context.node, context.mode = cls.body.code.node if cls.body else node, "eager"
+    place = context.node
     value = instances[cls] = classes.construct(context, cls, Arguments(assumed=ANYTHING))
-    context.frame.callees.pop(cls.definition or node, None)  # The user's code makes no such call.
+    context.frame.callees.pop(place, None)  # The user's code makes no such call.
     context.node, context.mode = node, mode
     for box in boxes(value):
-        for base in (cls, *cls.bases):
-            for name in _set_after_construction(getattr(base, "definition", None)):
+        for body in _bodies(cls):
+            for name in _set_after_construction(body.code.node):
                 box.put(name, ANYTHING)
     return value
 
 
-def _set_after_construction(definition: ast.ClassDef | None) -> set[str]:
-    methods = [
-        m for m in getattr(definition, "body", ()) if getattr(m, "name", "") not in _CONSTRUCTORS
-    ]
+def _set_after_construction(definition: Any) -> set[str]:
+    methods = [m for m in definition.body if getattr(m, "name", "") not in _CONSTRUCTORS]
     return {
         node.attr
         for method in methods
@@ -125,6 +142,8 @@ def _named(reader: Context, head: ast.expr, parts: list[ast.expr]) -> Type:
         return of(Tensor(framework, traced, grad=name == "Parameter"))
     if framework and name in ("ArrayLike", "PyTree", "Scalar"):
         return of(Tensor(framework, traced, tree=name == "PyTree"))
+    if framework is not None and not catalog.LAYER_MODULES.isdisjoint(atom.name.split(".")):
+        return of(Library(f"{atom.name}()"))
     if root == "numpy" and name in ("ndarray", "NDArray"):
         return of(Array(True))
     if root not in ("builtins", "typing", "collections", "typing_extensions"):

@@ -1,6 +1,9 @@
 """Reading and writing attributes."""
 
-from stagelift.analysis.types import calls, catalog, classes, frameworks, libraries
+import functools
+from dataclasses import replace
+
+from stagelift.analysis.types import calls, catalog, classes, frameworks
 from stagelift.analysis.types.context import Arguments, Context
 from stagelift.analysis.types.heap import CONTAINERS, Box, held
 from stagelift.analysis.types.lattice import (
@@ -22,6 +25,8 @@ from stagelift.analysis.types.lattice import (
 )
 from stagelift.analysis.types.program import Function
 
+_REPLACING = ("_replace", "replace")  # of named tuples, and of the dataclasses of Flax and Chex
+
 
 def get(context: Context, owner: Type, name: str) -> Type:
     value = NEVER
@@ -29,12 +34,13 @@ def get(context: Context, owner: Type, name: str) -> Type:
         value |= _get(context, atom, name)
     if name in catalog.METADATA and all(type(a) is Tensor for a in owner.atoms):
         return value
-    return derived(value, owner).because(owner.why) if owner.dependence else value
+    why = value.why if value.why and value.tensors else owner.why
+    return derived(value, owner).because(why) if owner.dependence else value
 
 
 def _get(context: Context, atom: Atom, name: str) -> Type:
     if isinstance(atom, Library):
-        return libraries.member(atom, name)
+        return frameworks.member(context, atom, name)
     if isinstance(atom, Tensor | Array):
         return frameworks.attribute(context, atom, name)
     if isinstance(atom, Plain):
@@ -75,15 +81,16 @@ def _of_instance(context: Context, box: Box, cls: Box, name: str) -> Type:
         value |= _bound(context, classes.lookup(context, cls, name), box, cls) or NEVER
     if value.atoms:
         return value
-    if name == "_replace":
+    if name in _REPLACING and cls.record:
         return of(Method(box, name))
-    if name == "training" and classes.framework_of(cls):
+    if name == "training" and classes.is_layer(cls):
         return BOOL
     if fallback := special(context, box, "__getattr__", STR):
         return fallback
-    if classes.framework_of(cls):
-        return of(Method(box, name)) if name in catalog.LAYER_METHODS else ANYTHING
-    return of(Method(box, name)) if classes.has_foreign_base(cls) else NEVER
+    if not classes.has_foreign_base(cls):
+        return NEVER
+    is_method = name in catalog.LAYER_METHODS or not classes.is_layer(cls)
+    return of(Method(box, name)) if is_method and context.node is context.called else ANYTHING
 
 
 def _inherited(context: Context, proxy: Box, name: str) -> Type:
@@ -150,18 +157,37 @@ def put(context: Context, owner: Type, name: str | None, value: Type) -> None:
 
 def call_inherited(context: Context, box: Box, name: str, arguments: Arguments) -> Type:
     """A method that an object gets from a class that cannot be read."""
-    if name == "_replace":
+    if name in _REPLACING and box.cls and box.cls.record:
         return classes.replaced(context, of(box), arguments)
     assert box.cls is not None
-    if framework := classes.framework_of(box.cls):
+    unknown = functools.partial(calls.unknown, context, arguments.after(of(box)))
+    if (framework := classes.framework_of(box.cls)) is not None:
         key, value = arguments.get(0, "name"), arguments.get(1)
         if name in ("register_buffer", "register_parameter", "add_module") and key and value:
             put(context, of(box), key.constant if isinstance(key.constant, str) else None, value)
         elif name in catalog.SAME_LAYER:
             return of(box)
-        elif name == "param":
+        elif name == "apply":
+            return _apply(context, box, arguments) if framework == "jax" else unknown()
+        elif name in catalog.WEIGHT_LISTS:
+            return context.collection("list", of(Tensor(framework)))
+        elif name in ("param", "add_weight", "init"):
             return of(Tensor(framework, traced=context.mode != "eager", tree=True))
         return NONE if name == "__init__" else ANYTHING
     if name == "__init__" and not arguments.all():
         return NONE
-    return calls.unknown(context, arguments.after(of(box)))
+    return unknown()
+
+
+def _apply(context: Context, module: Box, arguments: Arguments) -> Type:
+    """Flax's `module.apply(variables, ...)`."""
+    keywords = {k: v for k, v in arguments.keywords.items() if k not in catalog.APPLY_OPTIONS}
+    given = replace(arguments, positional=arguments.positional[1:], keywords=keywords)
+    method, receiver = arguments.keywords.get("method"), of(module)
+    if method is not None:
+        named = isinstance(method.constant, str)
+        receiver = get(context, receiver, str(method.constant)) if named else ANYTHING
+    result = calls.call(context, receiver, given)
+    if arguments.keywords.keys() & {"mutable", "capture_intermediates"}:
+        return result | context.tuple([result, frameworks.guess(context, "jax", arguments)])
+    return result

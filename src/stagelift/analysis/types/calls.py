@@ -117,7 +117,7 @@ def _call_box(context: Context, box: Box, arguments: Arguments) -> Type:
             previous, flowing = flowing, flowing | result
         return result
     if box.cls is not None:
-        for name in ("__call__", *(("forward", "call") if classes.framework_of(box.cls) else ())):
+        for name in ("__call__", *(("forward", "call") if classes.is_layer(box.cls) else ())):
             if classes.lookup(context, box.cls, name):
                 return call(context, attributes.get(context, of(box), name), arguments)
     return unknown(context, arguments.after(of(box)))

@@ -21,6 +21,15 @@ ARRAY_MODULES = _names("""
     numpy lax nn random scipy linalg fft special math functional ops signal image strings _C
     linen stats activations bitwise ufuncs lax_numpy reductions
 """)
+# These compute with tensors too, but nothing says what each function or object gives.
+COMPUTING_MODULES = _names("""
+    optax tree tree_util tree_utils flatten_util losses func utils autograd data nnx
+""")
+LAYER_MODULES = _names("nn linen nnx layers")
+OBJECT_MODULES = LAYER_MODULES | _names("distributions keras GradientTape TensorArray")
+DESCRIBERS = _names("structure tree_structure register_forward_hook watch extra_repr")
+WEIGHT_LISTS = _names("parameters buffers")
+SOURCES = WEIGHT_LISTS | _names("sample rsample entropy read stack range")  # need no tensor
 PYTHON_MODULES = _names("config dtypes cuda backends distributed compiler version sharding typing")
 
 METADATA = _names("""
@@ -28,6 +37,9 @@ METADATA = _names("""
     is_nested is_meta is_quantized sharding aval weak_type names name
 """)
 VIEWS = _names("T mT H mH real imag data at grad")
+# Of a variable, and of the named results of `topk`, `eigh` and the like.
+PARTS = _names("value values indices counts eigenvalues eigenvectors logabsdet solution U S Vh Q R")
+WEIGHTS = _names("weight bias kernel embedding running_mean running_var logits probs")
 SIZES = _names("""
     ndim size dim numel nelement ndimension element_size itemsize nbytes get_device axis_size
 """)
@@ -81,7 +93,9 @@ METHODS = (
     """)
 )
 SAME_LAYER = _names("to train eval cpu cuda float half double requires_grad_")
-LAYER_METHODS = SAME_LAYER | _names("register_buffer register_parameter add_module param")
+LAYER_METHODS = SAME_LAYER | WEIGHT_LISTS
+LAYER_METHODS |= _names("register_buffer register_parameter add_module add_weight param init apply")
+APPLY_OPTIONS = _names("rngs method mutable capture_intermediates")
 # Layers that give one tensor. Others may give several.
 SIMPLE_LAYERS = ("Linear", "Dense", "Conv", "Norm", "Embed", "Dropout", "LU", "Tanh", "Sigmoid")
 CONSTANTS = _names("pi e tau inf nan euler_gamma")

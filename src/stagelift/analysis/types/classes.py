@@ -3,7 +3,7 @@
 import ast
 from typing import TYPE_CHECKING
 
-from stagelift.analysis.types import calls, frameworks, sequences
+from stagelift.analysis.types import annotations, calls, frameworks, sequences
 from stagelift.analysis.types.context import Arguments, Context
 from stagelift.analysis.types.heap import CONTAINERS, Box, boxes
 from stagelift.analysis.types.lattice import (
@@ -32,10 +32,9 @@ def define(context: "Evaluator", node: ast.ClassDef) -> Type:
     bases = [context.evaluate(base).only or ANY for base in node.bases]
     context.node = node
     cls = context.new("class", context.frame, node.name)
-    cls.definition = node
     order = [a for base in bases for a in (base, *getattr(base, "bases", ())) if a is not cls]
     cls.bases = list(dict.fromkeys(order[::-1]))[::-1]  # A shared base comes after its heirs.
-    body = context.program.function(node, context.code.unit, context.frame)
+    body = cls.body = context.program.function(node, context.code.unit, context.frame)
     frame = context.program.frame(body, {}, context.mode, site=context.frame.site, fresh=cls)
     context.frame.callees[node] = [frame]
     for name in body.code.scope.locals:
@@ -46,7 +45,10 @@ def define(context: "Evaluator", node: ast.ClassDef) -> Type:
             if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
                 cls.record[statement.target.id] = cls.get(context.frame, statement.target.id)
     decorated = context.decorate(node, of(cls)) if node.decorator_list else of(cls)
-    return of(cls) if ANY in decorated.atoms else decorated
+    if ANY not in decorated.atoms:
+        return decorated
+    cls.bases.append(ANY)  # The decorator may have added any attribute.
+    return of(cls)
 
 
 def _record(base: Atom) -> dict[str, Type] | None:
@@ -66,8 +68,13 @@ def _is_named_tuple(cls: Box) -> bool:
 
 
 def framework_of(cls: Box) -> str | None:
-    """The framework whose layer or module this class is."""
-    return next(filter(None, map(frameworks.framework_of, _foreign_bases(cls))), None)
+    """The framework whose layer or module this class is. Keras, which runs on any, gives ""."""
+    found = map(frameworks.framework_of, _foreign_bases(cls))
+    return next((framework for framework in found if framework is not None), None)
+
+
+def is_layer(cls: Box) -> bool:
+    return framework_of(cls) is not None
 
 
 def lookup(context: Context, cls: Box, name: str, after: Box | None = None) -> Type | None:
@@ -99,17 +106,19 @@ def construct(context: Context, cls: Box, arguments: Arguments) -> Type:
                 position >= len(arguments.positional) and name not in arguments.keywords
             ):
                 value = (value or NEVER) | _default(context, default)
-            if arguments.assumed is not None or not value.atoms:
-                value |= ANYTHING
+            if arguments.assumed is not None:
+                value |= annotations.of_field(context, cls, name)
+            elif not value.atoms:
+                value = ANYTHING
             box.own.add(name)
             context.fill(box, name, value)
             if box.kind == "tuple":
                 box.length = len(cls.record)
                 context.fill(box, position, value)
-        for finish in ("__post_init__", "setup" if framework_of(cls) else ""):
+        for finish in ("__post_init__", "setup" if is_layer(cls) else ""):
             if method := lookup(context, cls, finish):
                 calls.call(context, method, Arguments([of(box)]), fresh=box)
-    elif has_foreign_base(cls) and not framework_of(cls):
+    elif has_foreign_base(cls) and not is_layer(cls):
         calls.escape(context, of(box), *arguments.all())
     return of(box)
 
@@ -184,7 +193,7 @@ def _is_instance(atom: Atom, kind: Atom) -> bool | None:
     if isinstance(kind, Box) and kind.kind == "class":
         if cls is not None and kind in (cls, *cls.bases):
             return True
-        if isinstance(atom, Tensor) and not framework_of(kind):
+        if isinstance(atom, Tensor) and not is_layer(kind):
             return False
         return None if _foreign_bases(kind) not in ([], ["builtins.object"]) or cls else False
     if not isinstance(kind, Library) or cls is not None:

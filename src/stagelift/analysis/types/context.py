@@ -52,6 +52,7 @@ class Context:
         self.assigned: frozenset[tuple[Hashable, Region]] = frozenset()
         self.condition = NEVER  # the cause of reaching this part of the expression
         self.deferred = False  # in a generator expression, which reads its variables later
+        self.called: ast.AST | None = None  # the callee of the call that is being evaluated
         self.wrappers = 0  # calls in progress
         self._inherited = frame.guard.read(frame)
 

@@ -65,8 +65,9 @@ class Evaluator(Context):
         return value
 
     def _Attribute(self, node: ast.Attribute) -> Type:
+        called = self.called
         owner = self.evaluate(node.value)
-        self.node = node
+        self.node, self.called = node, called
         value = attributes.get(self, owner, mangle(node.attr, self.code.unit.class_name))
         if value.dependence and value.why is None:
             return self.note(value, f"the attribute `{node.attr}` is {value}")
@@ -239,6 +240,7 @@ class Evaluator(Context):
     _consumed: ast.AST | None = None  # the argument of the builtin that is being called
 
     def _Call(self, node: ast.Call) -> Type:
+        self.called = node.func
         callee = self.evaluate(node.func)
         if node.args and getattr(node.func, "id", None) in CONSUMERS:
             self._consumed = node.args[0]

@@ -96,7 +96,8 @@ class _Flow(Evaluator):
                 name = "the result" if key == RESULT else f"`{key}`"
                 decider = cause.why.node if cause.why else step.statement
                 text = f"{name} is assigned under that condition"
-                variables[key] = self.note(value.under(cause), text, decider)
+                merged = value.under(cause)
+                variables[key] = merged if value.tensors else self.note(merged, text, decider)
                 self.frame.cell(key).add(variables[key])
         self.variables = variables
         self.control = {r: cause for r, cause in self.control.items() if r not in closed}
@@ -197,7 +198,8 @@ class _Flow(Evaluator):
             attributes.special(self, atom, "__exit__", ANYTHING, ANYTHING, ANYTHING)
             if generators := boxes(of(atom), "iterator"):  # made by `contextmanager`
                 result = generators[0].get(self.frame)
-            entered |= result or (of(atom) if boxes(of(atom), "opaque") else ANYTHING)
+            is_tape = isinstance(atom, Library) and atom.name.endswith("GradientTape()")
+            entered |= result or (of(atom) if is_tape or boxes(of(atom), "opaque") else ANYTHING)
         if item.optional_vars:
             self.store(item.optional_vars, entered)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stagelift.analysis.types import calls, catalog, sequences
+from stagelift.analysis.types import calls, catalog, iterators, sequences
 from stagelift.analysis.types.context import Arguments, Context
 from stagelift.analysis.types.heap import boxes, held, reachable
 from stagelift.analysis.types.lattice import (
@@ -13,6 +13,7 @@ from stagelift.analysis.types.lattice import (
     FLOAT,
     INT,
     NEVER,
+    NONE,
     NUMPY,
     OBJECT,
     Array,
@@ -25,6 +26,7 @@ from stagelift.analysis.types.lattice import (
     of,
     strongest,
 )
+from stagelift.analysis.types.names import imported
 
 
 def framework_of(name: str) -> str | None:
@@ -51,6 +53,15 @@ def combined(
     return Tensor(framework, traced, differentiable and any(t.grad for t in operands), shape, tree)
 
 
+def member(context: Context, library: Library, name: str) -> Type:
+    """An attribute of a module or a class, or of an object that a framework made."""
+    if not library.name.endswith("()") or context.node is context.called:
+        return imported(f"{library.name}.{name}")
+    if name in catalog.WEIGHTS:
+        return of(Tensor(framework_of(library.name) or "")) | NONE
+    return ANYTHING
+
+
 def attribute(context: Context, array: Tensor | Array, name: str) -> Type:
     if name == "shape":  # TensorFlow has a class of its own for it.
         is_tuple = getattr(array, "framework", "") != "tensorflow"
@@ -61,11 +72,13 @@ def attribute(context: Context, array: Tensor | Array, name: str) -> Type:
         return INT if name in catalog.SIZES else OBJECT
     if isinstance(array, Array):
         return of(array if name in catalog.VIEWS else Method(array, name))
-    if name in catalog.VIEWS or (name in ("values", "indices") and array.framework == "torch"):
+    is_called = context.node is context.called
+    if name in catalog.VIEWS or (name in catalog.PARTS and not is_called):
         differentiable = name not in catalog.NO_GRADIENT
         view = of(combined(context, [array], differentiable=differentiable))
         return view | ANYTHING if name == "grad" or (array.tree and name == "data") else view
-    return ANYTHING if array.tree and name not in catalog.METHODS else of(Method(array, name))
+    is_method = name in catalog.METHODS or (is_called and not array.tree)
+    return of(Method(array, name)) if is_method else ANYTHING
 
 
 def call_method(context: Context, array: Tensor | Array, name: str, arguments: Arguments) -> Type:
@@ -100,8 +113,11 @@ def call(context: Context, framework: str, name: str, arguments: Arguments) -> T
     *path, last = name.split(".")
     if last.endswith("()"):
         return _apply_layer(context, framework, last, arguments)
-    if path and path[-1].endswith("()") and last in catalog.SAME_LAYER:
-        return of(Library(".".join(path)))
+    if path and path[-1].endswith("()"):
+        same = last in catalog.SAME_LAYER
+        return of(Library(".".join(path))) if same else guess(context, framework, arguments, last)
+    if (framework, last) == ("torch", "ModuleDict"):
+        return iterators.dictionary(context, last, arguments)
     if last in ("ModuleList", "Sequential", "ParameterList") and framework == "torch":
         return _layer_list(context, last, arguments)
     if last.startswith(("is_", "are_")) and last not in {*catalog.READS, *catalog.ELEMENTWISE}:
@@ -113,12 +129,31 @@ def call(context: Context, framework: str, name: str, arguments: Arguments) -> T
         return _static(context, last)
     if last in catalog.SIZES and framework != "tensorflow":
         return INT
+    if last in ("Variable", "Param", "BatchStat"):
+        return _operation(context, framework, last, arguments)
     if last[0].isupper() and not last.endswith(("Tensor", *catalog.TENSOR_CLASSES, "PRNGKey")):
         calls.escape(context, *arguments.all())
-        return of(Library(f"{name}()")) if {"nn", "linen", "nnx", "layers"} & {*path} else ANYTHING
+        computes = not catalog.OBJECT_MODULES.isdisjoint([*path, last])
+        return of(Library(f"{name}()")) if computes else ANYTHING
     if _gives_arrays(framework, path, last):
         return _operation(context, framework, last, arguments)
-    return calls.unknown(context, arguments)
+    if path == ["optax"] and not held(context.frame, *arguments.all()).level:
+        calls.escape(context, *arguments.all())
+        return of(Library(f"{name}()"))  # an optimiser or a schedule
+    if catalog.COMPUTING_MODULES.isdisjoint(path) or "_src" in path:
+        return calls.unknown(context, arguments)
+    return guess(context, framework, arguments, last)
+
+
+def guess(context: Context, framework: str, arguments: Arguments, name: str = "") -> Type:
+    """What no table describes. Given tensors, a framework is taken to give tensors."""
+    given = reachable(context.frame, *arguments.all())
+    operands = [tensor for part in given for tensor in part.tensors]
+    result = calls.unknown(context, arguments)
+    computes = (operands or name in catalog.SOURCES) and name not in catalog.DESCRIBERS
+    if context.mode != "converted" or not computes:  # A fault in other code needs certainty.
+        return result
+    return derived(result | of(combined(context, operands, framework=framework, tree=True)), *given)
 
 
 def _gives_arrays(framework: str, path: list[str], name: str) -> bool:

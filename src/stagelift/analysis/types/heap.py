@@ -4,13 +4,13 @@ These only grow. Whoever read one is solved again when it does, which finds the 
 across calls, closures and recursion.
 """
 
-import ast
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from stagelift.analysis.types.lattice import MAYBE, NEVER, Atom, Type, union
 
 if TYPE_CHECKING:
+    from stagelift.analysis.types.program import Function
     from stagelift.analysis.types.transforms import Transform
 
 
@@ -67,7 +67,7 @@ class Box(Atom):
         # Of a class: the others in lookup order, and what a generated constructor takes.
         self.bases: list[Atom] = []
         self.record: dict[str, Type] | None = None
-        self.definition: ast.ClassDef | None = None
+        self.body: Function | None = None
 
     def field(self, key: Hashable) -> Cell:
         try:

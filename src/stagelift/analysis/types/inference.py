@@ -275,9 +275,7 @@ def _innermost(lifter: Lifter, value: Any) -> Function:
         elif isinstance(value, types.FunctionType):
             return atom if isinstance(atom, Function) else lifter.function(value)
         else:
-            is_layer = isinstance(atom, Box) and (
-                atom.cls is None or classes.framework_of(atom.cls)
-            )
+            is_layer = isinstance(atom, Box) and (atom.cls is None or classes.is_layer(atom.cls))
             names = ("forward", "call", "__call__") if is_layer else ("__call__",)
             methods = (inspect.getattr_static(type(value), name, None) for name in names)
             method = next((m for m in methods if isinstance(m, types.FunctionType)), None)

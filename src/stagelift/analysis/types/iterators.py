@@ -25,7 +25,7 @@ def call(context: Context, name: str, arguments: Arguments) -> Type | None:
         )
         return context.collection("range", item.under(cause), cause)
     if name in ("dict", "OrderedDict", "defaultdict"):
-        return _dict(context, name, arguments)
+        return dictionary(context, name, arguments)
     if name in _COLLECTIONS:
         walk = sequences.iterate(context, first)
         order = (
@@ -110,7 +110,7 @@ def _order(context: Context, items: Type, arguments: Arguments) -> Type:
     return context.staged(held(context.frame, ranked, arguments.keywords.get("reverse", NEVER)))
 
 
-def _dict(context: Context, name: str, arguments: Arguments) -> Type:
+def dictionary(context: Context, name: str, arguments: Arguments) -> Type:
     box, sources = context.new("dict"), arguments.positional
     if name == "defaultdict" and sources:
         context.fill(box, None, calls.call(context, sources[0], Arguments()))

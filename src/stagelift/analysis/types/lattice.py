@@ -125,6 +125,8 @@ class Library(Atom):
     name: str
 
     def describe(self, depth: int) -> str:
+        if self.name.endswith("()"):
+            return self.name[:-2].rpartition(".")[2]
         return self.name.removeprefix("builtins.")
 
 

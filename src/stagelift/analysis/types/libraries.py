@@ -29,7 +29,6 @@ from stagelift.analysis.types.lattice import (
     Array,
     Library,
     Plain,
-    Tensor,
     Type,
     derived,
     of,
@@ -49,14 +48,6 @@ _SAME = frozenset(
         "override",
     }
 )
-
-
-def member(library: Library, name: str) -> Type:
-    if library.name.endswith("()") and name in ("weight", "bias"):
-        return of(Tensor(frameworks.framework_of(library.name) or "")) | NONE
-    if library.name.endswith("()") and name not in catalog.SAME_LAYER:
-        return ANYTHING
-    return imported(f"{library.name}.{name}")
 
 
 def call(context: Context, library: Library, arguments: Arguments) -> Type:

@@ -133,7 +133,7 @@ class Lifter:
             return self._wrapper("property", value.func)
         if type(value) is functools.partial:
             return self._wrapper("partial", value.func, *value.args, **value.keywords)
-        if _is(value, *_CONTAINERS):
+        if _is(value, *_CONTAINERS) and "optax._src.base.GradientTransformation" not in names:
             return self._container(value, is_argument, depth)
         if _root(names[0]) in _DESCRIBED and names[0] != "builtins.object":
             return self._native(value, names[0], is_argument, depth)
@@ -160,9 +160,7 @@ class Lifter:
         if fields := members.get("__dataclass_fields__"):
             box.record = {n: self._default(f) for n, f in fields.items() if f.init}
             code = getattr(members.get("__init__"), "__code__", None)
-            generated = (
-                code is None or code.co_filename.startswith("<") or classes.framework_of(box)
-            )
+            generated = code is None or code.co_filename.startswith("<") or classes.is_layer(box)
             hidden = {"__init__", "__setattr__", "__eq__", "__repr__"} if generated else set()
         elif issubclass(cls, tuple) and "_fields" in members:
             defaults = members["_field_defaults"]
@@ -295,6 +293,8 @@ class Lifter:
             layers = self._container(list(vars(value)["_modules"].values()), False, depth)
             next(iter(layers.atoms)).name = short  # type: ignore[attr-defined]
             return layers
+        if class_name.startswith("torch.nn") and short == "ModuleDict":
+            return self._container(dict(vars(value)["_modules"]), False, depth)
         if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
             owner = getattr(value, "__self__", None)
             module = getattr(value, "__module__", None) or _class_name(type(owner or value))
@@ -308,7 +308,8 @@ class Lifter:
         if root in catalog.FRAMEWORKS:
             if short.lower().endswith(("dtype", "device")):
                 return OBJECT
-            return of(Library(f"{class_name}()")) if callable(value) else ANYTHING
+            computes = callable(value) or root == "optax" or ".distributions." in class_name
+            return of(Library(f"{class_name}()")) if computes else ANYTHING
         if _is(value, range, slice, type(...)) or root in ("typing", "pathlib", "re"):
             return OBJECT
         return of(Box("opaque")) if root in ("numpy", "logging", "random") else ANYTHING
