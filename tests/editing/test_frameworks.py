@@ -119,3 +119,18 @@ def test_keras(monkeypatch):
     np.testing.assert_allclose(built(X), abs(model.dense(X)))
     np.testing.assert_allclose(model(X), before)
     assert len(built.weights) == 2
+
+
+def test_a_built_model_shares_the_decorated_functions_that_it_holds():
+    class Model:
+        def __init__(self):
+            self.activation = jax.nn.relu
+
+        def __call__(self, x):
+            return self.activation(x) * 2
+
+    tree = edit(Model())
+    tree.bypass(tree["mul"])
+    built = tree.build()
+    assert built.activation is jax.nn.relu
+    np.testing.assert_allclose(jax.jit(stagelift.convert(built))(X), np.maximum(X, 0))

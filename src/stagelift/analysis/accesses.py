@@ -45,11 +45,11 @@ class Accesses:
         self,
         function: Function | ast.Module,
         scopes: Scopes | None = None,
-        swallowing: bool = False,
+        graph: FlowGraph | None = None,
     ) -> None:
         self.scopes = scopes or Scopes(function)
         self.scope = self.scopes.by_node[function]
-        self.graph = FlowGraph(function, swallowing)
+        self.graph = graph or FlowGraph(function)
         # Names that an inner function or generator can use at any later time.
         self.captured: set[str] = set()
         self.by_step = [self._access(step) for step in self.graph.steps]

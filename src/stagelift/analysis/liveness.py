@@ -20,13 +20,10 @@ class Liveness:
         def transfer(step: Step, live: int) -> int:
             return live & ~killed[step.index] | read[step.index]
 
-        self._solution = solve(accesses.graph, 0, operator.or_, transfer, backward=True)
+        self._before = solve(accesses.graph, 0, operator.or_, transfer, backward=True).before
 
     def _mask(self, names: set[str]) -> int:
         return sum(self._bits.get(name, 0) for name in names)
 
     def is_live_before(self, step: Step, name: str) -> bool:
-        return bool(self._solution.before[step.index] & self._bits.get(name, 0))
-
-    def is_live_after(self, step: Step, name: str) -> bool:
-        return bool(self._solution.after[step.index] & self._bits.get(name, 0))
+        return bool(self._before[step.index] & self._bits.get(name, 0))

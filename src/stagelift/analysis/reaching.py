@@ -32,6 +32,3 @@ class ReachingDefinitions:
             found.append(self._writes[mask.bit_length() - 1])
             mask ^= 1 << mask.bit_length() - 1
         return found[::-1]
-
-    def may_be_unbound(self, step: Step, name: str) -> bool:
-        return any(write.kind == "unbind" for write in self.reaching(step, name))

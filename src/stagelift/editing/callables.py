@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
 
-from stagelift.editing.objects import UNKNOWN, class_attribute, entry_method, is_model
+from stagelift.editing.objects import class_attribute, entry_method, is_model
 from stagelift.errors import EditError
+from stagelift.source.closures import contents
 from stagelift.source.shipping import Shipment
 
 
@@ -94,19 +95,12 @@ def rewrap(outer: Any, function: FunctionType, decorators: list[Any]) -> Any:
     return result
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNKNOWN
-
-
 def _can_copy(wrapper: Any, inner: Any) -> bool:
     if type(wrapper) is functools.partial:
         return True
     if not isinstance(wrapper, FunctionType):
         return False
-    held = [_contents(cell) for cell in wrapper.__closure__ or ()]
+    held = [contents(cell, None) for cell in wrapper.__closure__ or ()]
     others = [value for value in held if value is not inner and value is not wrapper]
     home = wrapper.__globals__.get("__name__", "")  # Of ours, only `convert` keeps no state.
     return (
@@ -119,7 +113,7 @@ def _can_copy(wrapper: Any, inner: Any) -> bool:
 def _copy(wrapper: Any, old: Any, new: Any) -> Any:
     if type(wrapper) is functools.partial:
         return functools.partial(new, *wrapper.args, **wrapper.keywords)
-    cells = [CellType(new) if _contents(c) is old else c for c in wrapper.__closure__]
+    cells = [CellType(new) if contents(c, None) is old else c for c in wrapper.__closure__]
     copy = FunctionType(
         wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, tuple(cells)
     )

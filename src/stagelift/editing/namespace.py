@@ -2,11 +2,11 @@
 
 import ast
 import builtins
-import contextlib
 from types import FunctionType, ModuleType
 from typing import Any
 
 from stagelift.editing.objects import UNKNOWN, Attributes
+from stagelift.source.closures import cells_of, contents
 
 
 class Namespace:
@@ -18,7 +18,7 @@ class Namespace:
         self.attributes = attributes
         self.added: dict[str, Any] = {}  # values that edits brought in
         code = function.__code__
-        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self._cells = cells_of(function)
         self._locals = frozenset(code.co_varnames + code.co_cellvars)
 
     def lookup(self, name: str) -> Any:
@@ -27,9 +27,7 @@ class Namespace:
         if name in self.added:
             return self.added[name]
         if name in self._cells:
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                return self._cells[name].cell_contents
-            return UNKNOWN
+            return contents(self._cells[name], UNKNOWN)
         return self.function.__globals__.get(name, vars(builtins).get(name, UNKNOWN))
 
     def outer_names(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stagelift.editing.flow import reads_seeing, writes_seen_by
 from stagelift.editing.layout import header_parts
+from stagelift.editing.objects import UNKNOWN
 from stagelift.editing.operands import operands_of
 from stagelift.editing.resolving import callees_of
 from stagelift.editing.structure import Access, Line
@@ -158,12 +159,13 @@ class Node:
     @property
     def callees(self) -> list[Any]:
         """The functions and modules that a call is known to reach: several, in a loop."""
-        return callees_of(self._present(), known_only=True)
+        return [callee for callee in callees_of(self._present()) if callee is not UNKNOWN]
 
     @property
     def callee(self) -> Any:
         """What the call reaches, or None unless that is one known object."""
-        return next(iter(self.callees), None) if len(callees_of(self)) == 1 else None
+        found = callees_of(self._present())
+        return found[0] if len(found) == 1 and found[0] is not UNKNOWN else None
 
     @property
     def subtrees(self) -> list["SymbolTree"]:

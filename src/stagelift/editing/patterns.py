@@ -62,7 +62,7 @@ class Rule:
         while result and isinstance(result[1], ast.Name):
             result = _definition(result)
         used = all(node.users for node in pattern.inputs)
-        if result is None or not used or not any(n._syntax is result[1] for n in result[0].nodes):
+        if result is None or not used or not result[0].node_of(result[1]):
             raise EditError(
                 f"{self.pattern.location}: a pattern is plain assignments and a `return` of one "
                 "call or operator, and it uses each of its parameters"
@@ -168,7 +168,7 @@ class Rule:
 
 
 def _parameter_names(line: Line, syntax: Any) -> dict[int, str]:
-    node = next((node for node in line.nodes if node._syntax is syntax), None)
+    node = line.node_of(syntax)
     return dict(enumerate(positional_names(node))) if node else {}
 
 
@@ -249,7 +249,7 @@ def _unsteady(node: Node, match: Match) -> Iterator[Site]:
 
 def _hold(program: Program, line: Line, syntax: Any) -> None:
     """Give an operand a variable of its own."""
-    node = next((node for node in line.nodes if node._syntax is syntax), None)
+    node = line.node_of(syntax)
     lift(program, line, syntax, node.name if node else getattr(syntax, "id", "value"))
 
 

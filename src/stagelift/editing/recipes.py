@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from stagelift.editing.callables import layers_of, rewrap
 from stagelift.editing.compiling import compile_function, parse_function, publish
 from stagelift.errors import EditError
+from stagelift.source.closures import cells_of, defaults_of
 from stagelift.source.versions import annotations_of
 
 _RECIPES: WeakKeyDictionary[FunctionType, "Recipe"] = WeakKeyDictionary()
@@ -50,14 +51,14 @@ class Recipe:
         code, file = compile_function(self.text, old, self.values)
         publish(code, file)
         new_cells = {name: CellType() for name in self.values}
-        cells = dict(zip(old.__code__.co_freevars, old.__closure__ or (), strict=True)) | new_cells
+        cells = cells_of(old) | new_cells
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, old.__globals__, old.__name__, None, closure)
         functools.update_wrapper(function, old)
         del function.__wrapped__  # type: ignore[attr-defined]
         function.__dict__.pop("__signature__", None)
         syntax, _ = parse_function(self.text, code.co_filename)
-        _set_defaults(function, syntax.args, _defaults_of(old) | self.defaults)
+        _set_defaults(function, syntax.args, defaults_of(old) | self.defaults)
         _RECIPES[function] = self
         decorators = [
             compile(ast.Expression(decorator), code.co_filename, "eval")
@@ -75,12 +76,6 @@ class _Import:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (self.name,)
-
-
-def _defaults_of(function: FunctionType) -> dict[str, Any]:
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-    given = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-    return dict(given) | (function.__kwdefaults__ or {})
 
 
 def _set_defaults(function: FunctionType, syntax: ast.arguments, values: dict[str, Any]) -> None:

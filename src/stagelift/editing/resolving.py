@@ -15,11 +15,10 @@ if TYPE_CHECKING:
 _MAX_ASSIGNMENTS = 32  # followed for one question
 
 
-def callees_of(node: "Node", *, known_only: bool = False) -> list[Any]:
+def callees_of(node: "Node") -> list[Any]:
     if node.kind != "call":
         return []
-    found = {id(value): value for value in values_of(node, node._syntax.func)}
-    return [value for value in found.values() if not known_only or value is not UNKNOWN]
+    return list({id(value): value for value in values_of(node, node._syntax.func)}.values())
 
 
 def values_of(node: "Node", syntax: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagelift.analysis.accesses import CONSUMERS
 from stagelift.analysis.scopes import (
+    Comprehension,
     Scopes,
     bound_name,
     outer_parts,
@@ -22,7 +23,7 @@ from stagelift.source.versions import TYPE_ALIAS
 if TYPE_CHECKING:
     from stagelift.editing.program import Program
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = Comprehension.__args__
 _OPERATORS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.Subscript, ast.IfExp)
 _KINDS: dict[type, Kind] = {
     ast.Call: "call",

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stagelift.editing.calls import call_text, check_call
@@ -20,6 +20,7 @@ from stagelift.editing.values import (
     check_member,
     evaluated_before,
     prepare,
+    text_at,
     text_for,
     to_statement,
 )
@@ -44,16 +45,13 @@ def insert(
     if not (before and first):
         to_statement(program, anchor)
     block, position = _position(program, anchor, before)
-    if block.jumps and previous(block.jumps, STOP, _order(block, position)):
+    if block.jumps and previous(block.jumps, STOP, block.order_at(position)):
         raise EditError(f"a statement next to {anchor} on that side would never run")
     if isinstance(what, str):
         return insert_source(program, block, position, what, anchor.line)[-1].node
-    # A copy that keeps an argument's value may go in at this very place, ahead of the call.
-    following = block.lines[position] if position < len(block.lines) else None
     texts = {}
     for key, argument in arguments.items():
-        texts[key] = text_for(program, argument, [(block, _order(block, position))])
-        position = block.position(following) if following else len(block.lines)
+        texts[key], position = text_at(program, argument, block, position)
     call, label = call_text(program, what, texts)
     names = [target] if isinstance(target, str) else target or [program.fresh_variable(label)]
     if not all(map(is_variable, names)):
@@ -61,10 +59,6 @@ def insert(
     text = Text.join(block.indent, ", ".join(names), " = ", call, "\n")
     [new] = program.insert(block, position, text, anchor.line)
     return check_call(new.node)
-
-
-def _order(block: Block, position: int) -> float:
-    return block.lines[position].order if position < len(block.lines) else float("inf")
 
 
 def _position(program: Program, anchor: Node, before: bool) -> tuple[Block, int]:
@@ -125,12 +119,8 @@ def _nodes_under(node: Node) -> list[Node]:
     line = node._line
     if node._outer or node.kind == "input":
         return [node]
-    lines = line.walk() if line.head is line else (line, *_lines_in(line.body))
+    lines = line.walk() if line.head is line else line.with_body()
     return [inner for part in lines for inner in part.nodes]
-
-
-def _lines_in(block: Block | None) -> Iterable[Line]:
-    return (inner for line in (block.lines if block else ()) for inner in line.walk())
 
 
 def restate(program: Program, lines: list[Line], text: Text) -> list[Line]:

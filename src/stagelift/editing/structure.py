@@ -3,6 +3,7 @@
 import ast
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -71,6 +72,9 @@ class Line:
     def node(self) -> "Node":
         return self.nodes[-1]
 
+    def node_of(self, syntax: ast.AST) -> "Node | None":
+        return next((node for node in self.nodes if node._syntax is syntax), None)
+
     @property
     def source(self) -> str:
         return self.sheet.text[self.start : self.end]
@@ -89,13 +93,12 @@ class Line:
     def walk(self) -> Iterator["Line"]:
         """This statement's lines at any depth, in source order."""
         for clause in self.clauses or (self,):
-            yield clause
-            if clause.body is not None:
-                for line in clause.body.lines:
-                    if line.clauses:
-                        yield from line.walk()
-                    else:
-                        yield line
+            yield from clause.with_body()
+
+    def with_body(self) -> Iterator["Line"]:
+        yield self
+        for line in self.body.lines if self.body else ():
+            yield from line.walk() if line.clauses else (line,)
 
     def enclosers(self) -> Iterator["Line"]:
         """The headers of the clauses around this line, innermost first, without the `def`."""
@@ -169,6 +172,9 @@ class Block:
 
     def position(self, line: Line) -> int:
         return bisect_left(self.lines, line.order, key=ORDER)
+
+    def order_at(self, position: int) -> float:
+        return self.lines[position].order if position < len(self.lines) else inf
 
     def insert(self, position: int, line: Line) -> None:
         self.lines.insert(position, line)

@@ -129,12 +129,14 @@ class SymbolTree:
 
     def _type_of(self, node: Node) -> "Type":
         # Loading type inference takes longer than most edits do.
-        from stagelift.editing.node_types import infer_types
+        from stagelift.analysis.types import infer
+        from stagelift.editing.node_types import node_types
 
         version = self.forest.history.version
         if self._types is None or self._types[0] != version:
             built = self.build(share_weights=True)
-            self._types = version, infer_types(self, edit(built), built, *self._examples)
+            args, kwargs = self._examples
+            self._types = version, node_types(self, edit(built), infer(built, *args, **kwargs))
         return self._types[1][node]
 
     # Edits

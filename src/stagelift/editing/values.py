@@ -3,6 +3,7 @@
 import ast
 from typing import Any
 
+from stagelift.analysis.scopes import Comprehension
 from stagelift.editing.flow import writes_reaching
 from stagelift.editing.layout import header_parts
 from stagelift.editing.nodes import Code, Node, Output
@@ -14,8 +15,7 @@ from stagelift.editing.text import Text, bracketed, parse_expression
 from stagelift.errors import EditError
 from stagelift.source.versions import INTERPOLATED
 
-_CLOSED: tuple[type, ...] = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_CLOSED += INTERPOLATED
+_CLOSED: tuple[type, ...] = (ast.Lambda, *Comprehension.__args__, *INTERPOLATED)
 
 
 def expression_of(node: Node) -> Any:
@@ -229,3 +229,10 @@ def text_for(program: Program, value: object, places: list[Line | tuple[Block, f
     block, position = after(program, node)
     program.insert(block, position, Text(f"{block.indent}{name} = {old}\n"), node.line)
     return name
+
+
+def text_at(program: Program, value: object, block: Block, position: int) -> tuple[str, int]:
+    """`text_for` a new statement, and its position, ahead of which a copy may have gone in."""
+    following = block.lines[position] if position < len(block.lines) else None
+    text = text_for(program, value, [(block, block.order_at(position))])
+    return text, block.position(following) if following else len(block.lines)

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable
-from math import inf
 from typing import Any
 
 from stagelift.editing.flow import in_order, reads_seeing, writes_seen_by
@@ -11,7 +10,15 @@ from stagelift.editing.nodes import Node, Output
 from stagelift.editing.program import Program
 from stagelift.editing.structure import FALLS_THROUGH, Access, Line, place
 from stagelift.editing.text import Text
-from stagelift.editing.values import after, prepare, put_all, text_for, to_statement, value_writes
+from stagelift.editing.values import (
+    after,
+    prepare,
+    put_all,
+    text_at,
+    text_for,
+    to_statement,
+    value_writes,
+)
 from stagelift.errors import EditError
 
 
@@ -78,8 +85,8 @@ def redirect(program: Program, old: Node | Output, new: object) -> None:
     if not value_writes(old) and origin.users:
         raise EditError(f"{origin} has no single target; choose one with `node.output(...)`")
     reads = uses()
+    users = {read.node for read in reads}
     if all(len(writes_seen_by(r)) == 1 and not _same_word(r) and not r.deferred for r in reads):
-        users = {read.node for read in reads}
         text = text_for(program, new, list({read.node._line for read in reads}))
         _rename(program, [read for read in uses() if read.node in users], text)
         return
@@ -87,11 +94,8 @@ def redirect(program: Program, old: Node | Output, new: object) -> None:
     later = origin
     if isinstance(source, Node) and place(source._line) > place(origin._line):
         later = source
-    users = {read.node for read in reads}
     block, position = after(program, later)
-    following = block.lines[position] if position < len(block.lines) else None
-    text = text_for(program, new, [(block, following.order if following else inf)])
-    position = block.position(following) if following else len(block.lines)
+    text, position = text_at(program, new, block, position)
     names = " = ".join(dict.fromkeys(read.name for read in uses()))
     [copy] = program.insert(block, position, Text(f"{block.indent}{names} = {text}\n"), later.line)
     # Straight-line code can only be left by an exception, when there is no new value yet.

@@ -8,7 +8,6 @@ import graphviz  # type: ignore[import-untyped]
 
 from stagelift.analysis.cfg import Step
 from stagelift.analysis.reaching import ReachingDefinitions
-from stagelift.analysis.scopes import own_nodes
 from stagelift.analysis.types import Inference, Verdict
 from stagelift.analysis.types.lattice import VERDICTS, union
 from stagelift.errors import StageliftError
@@ -73,7 +72,7 @@ def _step_verdict(function: Solved, step: Step) -> Verdict:
     if isinstance(step.statement, ast.Break | ast.Continue | ast.Raise | ast.Return):
         states = (frame.solution.before[step.index] for frame in function.frames if frame.solution)
         verdicts += [VERDICTS[cause.level] for s in states if s for cause in s.control.values()]
-    inner = (function.sites.get(node) for node in own_nodes(step.parts))
+    inner = (function.sites.get(node) for node in function.code.nodes_of[step])
     verdicts += [site.verdict for site in inner if site]
     return max(verdicts, key=VERDICTS.index, default="python")
 
@@ -114,13 +113,7 @@ def def_use(inference: Inference) -> graphviz.Digraph:
     for write in accesses.by_step[0].writes:
         if write.kind == "bind":
             type_ = function.type(write.node)
-            _node(
-                graph,
-                f"p{id_of(function, write.name)}",
-                type_.verdict,
-                f"{write.name}: {type_}",
-                bold=True,
-            )
+            _node(graph, f"p_{write.name}", type_.verdict, f"{write.name}: {type_}", bold=True)
 
     def name_of(step: Step) -> str:
         index = accesses.graph.first[step.statement].index if step.role == "target" else step.index
@@ -133,17 +126,13 @@ def def_use(inference: Inference) -> graphviz.Digraph:
                 if write.kind == "unbind":
                     continue
                 entry = write.step.role == "entry"
-                source = f"p{id_of(function, name)}" if entry else name_of(write.step)
+                source = f"p_{name}" if entry else name_of(write.step)
                 verdict = union(function.type(r) for r in access.reads if r.id == name).verdict
                 colour = _LINE[verdict]
                 graph.edge(source, name_of(step), _label(name), color=colour, fontcolor=colour)
     for name, step in sorted(drawn.items(), key=lambda pair: pair[1].index):
         _node(graph, name, _step_verdict(function, step), _step_text(function, step))
     return graph
-
-
-def id_of(function: Solved, parameter: str) -> int:
-    return function.code.scope.parameters.index(parameter)
 
 
 def call_graph(inference: Inference) -> graphviz.Digraph:

@@ -72,8 +72,7 @@ class Solved:
 
     @cached_property
     def accesses(self) -> Accesses:
-        """Its graph has the same steps, by index, as the one that the types were solved on."""
-        return Accesses(self.code.node, self.code.unit.scopes)  # type: ignore[arg-type]
+        return Accesses(self.code.node, self.code.unit.scopes, self.code.graph)  # type: ignore[arg-type]
 
     @cached_property
     def liveness(self) -> Liveness:

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from stagelift.analysis.accesses import Accesses
+from stagelift.analysis.cfg import FlowGraph
 from stagelift.analysis.liveness import Liveness
 from stagelift.analysis.scopes import REFLECTIVE, Scopes, bound_name, walk_scope
 from stagelift.errors import SourceError
@@ -61,7 +62,7 @@ class Plan:
 
     @cached_property
     def accesses(self) -> Accesses:
-        return Accesses(self.node, swallowing=True)
+        return Accesses(self.node, graph=FlowGraph(self.node, swallowing=True))
 
     @cached_property
     def liveness(self) -> Liveness:

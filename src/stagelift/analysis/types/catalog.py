@@ -100,5 +100,9 @@ APPLY_OPTIONS = _names("rngs method mutable capture_intermediates")
 SIMPLE_LAYERS = ("Linear", "Dense", "Conv", "Norm", "Embed", "Dropout", "LU", "Tanh", "Sigmoid")
 CONSTANTS = _names("pi e tau inf nan euler_gamma")
 
+# Python's own decorators that leave what a function gives as it is.
+PLAIN_DECORATORS = _names("""
+    wraps lru_cache cache dataclass abstractmethod final contextmanager override
+""")
 # What these modules give differs from one call to the next.
 IMPURE = _names("random time datetime secrets uuid os")

@@ -115,18 +115,19 @@ class Context:
     def read(self, name: str) -> Type:
         key = self.key(name)
         if key is None:
-            cell = self._outer_cell(name, self.scope.owner(name))
-            return builtin(name) if cell is None else cell.read(self.frame)
+            return self._read_outer(name, self.scope)
         value = self.variables.get(key, NEVER)
         if self.deferred and key is name:
             value |= self.frame.cell(key).read(self.frame)
         if name in self.code.shared:
             value |= self.frame.cell((name,)).read(self.frame)
         if not value.atoms and isinstance(self.code.node, ast.Module | ast.ClassDef):
-            parent = self.code.scope.parent
-            cell = self._outer_cell(name, parent.owner(name) if parent else None)
-            return builtin(name) if cell is None else cell.read(self.frame)
+            return self._read_outer(name, self.code.scope.parent)
         return value
+
+    def _read_outer(self, name: str, scope: Scope | None) -> Type:
+        cell = self._outer_cell(name, scope.owner(name) if scope else None)
+        return builtin(name) if cell is None else cell.read(self.frame)
 
     def _outer_cell(self, name: str, owner: Scope | None, inner: bool = False) -> Cell | None:
         frame = self.frame.function.outer

@@ -104,8 +104,8 @@ def _spelling(node: ast.AST) -> str:
     return ast.unparse(node) if isinstance(node, ast.expr) else ""
 
 
-def _place(node: Any) -> tuple[object, ...]:
-    return type(node), node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+def _place(node: ast.AST) -> tuple[object, ...]:
+    return type(node), *(getattr(node, name, None) for name in ast.expr._attributes)
 
 
 def _evaluate_at(frame: Frame, expression: ast.expr, line: int) -> Type:

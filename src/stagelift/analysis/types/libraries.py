@@ -36,19 +36,6 @@ from stagelift.analysis.types.lattice import (
 )
 from stagelift.analysis.types.names import imported
 
-_SAME = frozenset(
-    {
-        "wraps",
-        "lru_cache",
-        "cache",
-        "dataclass",
-        "abstractmethod",
-        "final",
-        "contextmanager",
-        "override",
-    }
-)
-
 
 def call(context: Context, library: Library, arguments: Arguments) -> Type:
     name = library.name
@@ -60,10 +47,8 @@ def call(context: Context, library: Library, arguments: Arguments) -> Type:
     if root == "numpy":
         return frameworks.call_numpy(context, last, arguments, ".random." in name)
     if root not in sys.stdlib_module_names:
-        result, framework = (
-            transforms.apply(context, name, arguments),
-            frameworks.framework_of(name),
-        )
+        result = transforms.apply(context, name, arguments)
+        framework = frameworks.framework_of(name)
         if result is not None or framework is not None:
             return result or frameworks.call(context, framework or "", name, arguments)
         return NONE if last == "loop_options" else calls.unknown(context, arguments)
@@ -169,7 +154,7 @@ def _math(context: Context, root: str, name: str, arguments: Arguments) -> Type:
 
 def _standard(context: Context, root: str, name: str, arguments: Arguments) -> Type | None:
     first = arguments.get(0) or NEVER
-    if name in _SAME:
+    if name in catalog.PLAIN_DECORATORS:
         decorates = first.atoms and name != "wraps" and first.constant is None and first != NONE
         return first if decorates else imported("typing.final")
     match root, name:

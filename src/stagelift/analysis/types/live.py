@@ -28,6 +28,7 @@ from stagelift.analysis.types.program import Function, Program, Unit
 from stagelift.analysis.types.transforms import Transform
 from stagelift.errors import SourceError
 from stagelift.source import source_of
+from stagelift.source.closures import cells_of, contents, defaults_of
 
 MAX_DEPTH = 8  # of containers in containers
 _LITERALS = (type(None), bool, int, float, complex, str, bytes)
@@ -162,6 +163,8 @@ class Lifter:
             code = getattr(members.get("__init__"), "__code__", None)
             generated = code is None or code.co_filename.startswith("<") or classes.is_layer(box)
             hidden = {"__init__", "__setattr__", "__eq__", "__repr__"} if generated else set()
+            if _root(getattr(members.get("replace"), "__module__", "")) in catalog.FRAMEWORKS:
+                hidden.add("replace")
         elif issubclass(cls, tuple) and "_fields" in members:
             defaults = members["_field_defaults"]
             box.record = {
@@ -197,14 +200,13 @@ class Lifter:
 
     def function(self, function: types.FunctionType) -> Function:
         source = source_of(function)
-        closure = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        variables = _Variables(self, function.__globals__)
+        closure = cells_of(function)
 
         def outside(name: str) -> Cell | None:
             if name in closure:
                 return self._closure_cell(closure[name])
             known = name in function.__globals__ or builtin(name) == ANYTHING
-            return variables[name] if known else None
+            return self.variable(function.__globals__, name) if known else None
 
         scopes = Scopes(source.node)
         unit = Unit(
@@ -212,18 +214,14 @@ class Lifter:
         )
         lifted = self.program.function(source.node, unit, None)
         self._seen[id(function), False] = function, of(lifted)
-        code, defaults = function.__code__, function.__defaults__ or ()
-        named = zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
-        for name, default in (*named, *(function.__kwdefaults__ or {}).items()):
+        for name, default in defaults_of(function).items():
             lifted.defaults[name] = Cell(self.lift(default))
         return lifted
 
     def _closure_cell(self, cell: types.CellType) -> Cell:
         if id(cell) not in self._variables:
-            try:
-                self._variables[id(cell)] = Cell(self.lift(cell.cell_contents))
-            except ValueError:  # not bound yet
-                self._variables[id(cell)] = Cell(ANYTHING)
+            value = contents(cell, cell)
+            self._variables[id(cell)] = Cell(ANYTHING if value is cell else self.lift(value))
         return self._variables[id(cell)]
 
     def variable(self, namespace: Mapping[str, Any], name: Any) -> Cell:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from stagelift.analysis.cfg import FlowGraph
+from stagelift.analysis.cfg import FlowGraph, Step
 from stagelift.analysis.dataflow import Solution
 from stagelift.analysis.scopes import (
     Comprehension,
@@ -66,8 +66,8 @@ class Code:
         return FlowGraph(self.node, swallowing=True) if cut_off else graph  # type: ignore[arg-type]
 
     @functools.cached_property
-    def nodes_by_step(self) -> list[list[ast.AST]]:
-        return [list(own_nodes(step.parts)) for step in self.graph.steps]
+    def nodes_of(self) -> dict[Step, list[ast.AST]]:
+        return {step: list(own_nodes(step.parts)) for step in self.graph.steps}
 
     @functools.cached_property
     def regions(self) -> Regions:

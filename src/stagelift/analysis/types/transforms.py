@@ -29,7 +29,7 @@ from stagelift.analysis.types.program import Function, Mode
 
 _COMPILERS = frozenset({"jit", "pjit", "pmap", "filter_jit", "make_jaxpr", "checkpoint", "remat"})
 _DERIVATIVES = frozenset({"grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian"})
-_TRANSPARENT = frozenset({"custom_jvp", "custom_vjp", "compact", "no_grad", "named_call"})
+_TRANSPARENT = frozenset({"custom_jvp", "custom_vjp", "compact", "named_call"})
 _LOOPS = frozenset({"scan", "while_loop", "fori_loop", "cond", "switch", "associative_scan"})
 
 
@@ -83,14 +83,10 @@ class Tracing(NamedTuple):
 
 def recognize(context: Context, name: str, arguments: Arguments) -> Transform | None:
     root, last = name.partition(".")[0], name.rpartition(".")[2]
-    framework, options, origin = (
-        frameworks.framework_of(name) or "",
-        arguments.keywords,
-        context.node,
-    )
+    framework, origin = frameworks.framework_of(name) or "", context.node
 
     def is_set(option: str, value: bool) -> bool:
-        return options.get(option, NEVER).constant is value
+        return arguments.keywords.get(option, NEVER).constant is value
 
     if root == "stagelift":
         if last in ("convert", "jit"):
@@ -112,7 +108,7 @@ def recognize(context: Context, name: str, arguments: Arguments) -> Transform | 
         return Transform(last, framework, "traced" if strict else None, strict, origin=origin)
     if last.removeprefix("filter_") in _DERIVATIVES and framework and "autograd" not in name:
         return Transform("grad", framework)
-    return Transform(last, framework) if framework and last in _TRANSPARENT - {"no_grad"} else None
+    return Transform(last, framework) if framework and last in _TRANSPARENT else None
 
 
 def _constants(context: Context, arguments: Arguments, *names: str) -> frozenset[int | str] | None:

@@ -34,7 +34,7 @@ def _faults(facts: Facts, has_gradients: bool) -> Iterator[Fault]:
     yield from operands.faults(facts, has_gradients)
     if facts.frame.mode == "eager" or "ensure_compile_time_eval" in facts.code.text:
         return
-    for step, nodes in zip(facts.code.graph.steps, facts.code.nodes_by_step, strict=True):
+    for step, nodes in facts.code.nodes_of.items():
         if facts.frame.mode == "converted":
             yield from refused.faults(facts, step, nodes)
         elif step.on_error and facts.code.regions.catching(step):

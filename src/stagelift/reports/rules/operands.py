@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from stagelift.analysis.types import catalog
+from stagelift.analysis.types.frameworks import framework_of
 from stagelift.analysis.types.lattice import Array, Tensor
 from stagelift.reports.rules.facts import Facts, Fault
 
@@ -44,8 +45,6 @@ def _operands(facts: Facts, node: ast.AST) -> tuple[list[ast.AST], str]:
             root, name = callee.partition(".")[0], callee.rpartition(".")[2]
             if name in _COMPUTING or callee in ("numpy.asarray", "numpy.array"):
                 if root or not isinstance(function, ast.Attribute):
-                    return [*arguments], "numpy" if root == "numpy" else catalog.FRAMEWORKS.get(
-                        root, ""
-                    )
+                    return [*arguments], root if root == "numpy" else framework_of(root) or ""
                 return [function.value, *arguments], "numpy" if name == "numpy" else ""
     return [], ""

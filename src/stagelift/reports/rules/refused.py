@@ -90,7 +90,7 @@ def _is_outer_array(facts: Facts, node: ast.expr) -> bool:
     bindings = set(facts.code.scope.bindings.get(node.id, ()))
     if bindings and facts.frame.guard.type.level:
         return False
-    steps = [s for s in facts.code.graph.steps if not bindings.isdisjoint(own_nodes(s.parts))]
+    steps = [s for s, nodes in facts.code.nodes_of.items() if not bindings.isdisjoint(nodes)]
     return not any(state.control for state in map(facts.before, steps) if state)
 
 
