@@ -335,3 +335,48 @@ def test_a_tensor_is_given_to_generated_code_before_a_nested_branch(agrees):
             if 1 < Box(x).weight <= y:
                 return x, 1.0
         return x, 0.0
+
+
+def test_a_raise_after_a_traced_exit_ends_the_loop(agrees):
+    @agrees(1, 3, 9)
+    def _(xp, n):
+        trips = 0
+        try:
+            while trips < 5:
+                trips += 1
+                if trips != n:
+                    continue
+                raise ValueError("raised")
+        except ValueError:
+            trips += 100
+        return trips
+
+
+def test_an_iterator_made_beside_an_argument_that_may_raise(agrees):
+    def checked(x):
+        if x > 1:
+            raise ValueError("raised")
+        return x
+
+    def above(values):
+        for value in values:
+            if value > 0:
+                yield value
+
+    @agrees(0.5, 2.0, -1.0)
+    def _(xp, x):
+        try:
+            return sum(above((x, checked(x)))) + sum(reversed([x, checked(x)]))
+        except ValueError:
+            return -x
+
+
+def test_an_item_from_the_enclosing_branch_is_popped_on_some_paths(agrees):
+    @agrees(2.0, 0.5, -1.0)
+    def _(xp, x):
+        out = []
+        if x > 0:
+            out.append(x * 2)
+            if x > 1:
+                out.pop()
+        return sum(out)

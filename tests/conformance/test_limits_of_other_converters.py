@@ -10,7 +10,7 @@ conditions with many elements, endless recursion and missing source.
 import pytest
 
 import stagelift
-from tests.targets import assert_agrees, stage
+from tests.targets import assert_agrees
 
 
 def accumulator_first_made_in_the_loop(xp, x):
@@ -143,11 +143,10 @@ def test_lifted(target, program):
     assert_agrees(target, program, 3.0, 0.5, 1.5)
 
 
-def test_sorting_a_list_of_traced_length_is_refused(target):
-    def program(xp, x):
-        items = [v for v in (x, -x) if v > 0]
+def test_sorting_and_deleting_in_a_list_of_traced_length(agrees):
+    @agrees(3.0, -0.5)
+    def _(xp, x):
+        items = [v for v in (x, 2 - x, x * x) if v > 0]
         items.sort()
+        del items[0]
         return items[0]
-
-    with pytest.raises(stagelift.StagingError, match="length depends on a traced value"):
-        stage(target, program, (1.0,))

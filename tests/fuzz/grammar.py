@@ -20,7 +20,7 @@ import math
 
 import stagelift
 from tests.fuzz.support import Box, Failure, Forgiving, Loud, Scope
-from tests.fuzz.support import checked, countdown, halved, heaviness, tally
+from tests.fuzz.support import above, checked, countdown, descent, halved, heaviness, tally
 """
 
 # A variable that a program mentions starts with one of these values.
@@ -161,7 +161,8 @@ COMPOUNDS = {
     "number": _rule("""
         4* <tensor> | 2* <whole> | <real> | 2* <number> + <number> | <number> - <number>
         <number> if <test> else <number> | max(<number>, <number>) | <number> or <number>
-        sum(<number:e> for e@ in <tensors>) | sum(out) | min(least, <number>)"""),
+        sum(<number:e> for e@ in <tensors>) | sum(out) | min(least, <number>)
+        sum(<stream>) | next(<stream>, <number>)"""),
     "test": _rule("""
         3* <tensor> < <number> | <number> >= <number> | <number> == <number> | <number> | 2* <flag>
         3* <test> and <test> | 3* <test> or <test> | not <test> | <number> < <tensor> <= <number>
@@ -173,7 +174,12 @@ COMPOUNDS = {
 # Expressions that are the same at every depth.
 FIXED = {
     "vector": _rule("2* xs | 2* row | (xs - <tensor>) | (row + xs)"),
-    "tensors": _rule("3* xs | 2* row | reversed(xs) | list(slots) | (<tensor>, <tensor>) | out[:]"),
+    "tensors": _rule("""
+        6* xs | 4* row | 2* reversed(xs) | 2* list(slots) | 2* (<tensor>, <tensor>) | 2* out[:]
+        out[-2:] | sorted(out)"""),
+    "stream": _rule("""
+        2* above(<tensors>, <tensor!>) | (e@ + 1 for e@ in list(<tensors>) if e@ > 0)
+        itertools.takewhile(lambda e@: e@ < 2, <tensors>) | map(abs, above(xs, 0))"""),
     "wholes": _rule("3* <short> | 3* <long>"),
     "short": _rule("""
         range(2) | 2* range(3) | range(4, 0, -2) | (0, 2, 1) | [<whole>, <whole>] | cells[:]
@@ -215,6 +221,7 @@ SIMPLE = _rule("""
     print(#) | print('# {} {}'.format(<real>, <whole>))
     3* found = (<tensor>, <whole>) | found = None | counts[mode] += 1 | counts['b'] = <whole>
     boxes[<whole> % 2].size += 1 | pick = boxes[<whole> % 2] | cells.sort() | x, y = y, <tensor>
+    u = out.pop(0) | out.reverse()
     out[-1] = <tensor> | out.clear() | 2* out.extend([<tensor>, y]) | t, *_ = slots
     cells[0], cells[1] = cells[1], <whole> | box, other = other, box | <test> and box.grow(<number>)
     print(#, cells, best is None) | 3* helper(xp, state, <tensor>, <tensor>, n, xs)""")
@@ -252,6 +259,17 @@ NESTED = _blocks("""
     later = <whole>
     if <test>:
         del later
+
+    2* for e@ in <stream>:
+        <body:e>
+    <otherwise>
+
+    for i@, e@ in enumerate(<stream>):
+        <body:i e>
+
+    for i@ in descent(state, <index>):
+        <open:i>
+    <otherwise>
 
     for k in <wholes>:
         <open>

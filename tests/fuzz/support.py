@@ -41,6 +41,20 @@ def countdown(state, start):
         yield left
 
 
+def above(values, limit):
+    for value in values:
+        if value > limit:
+            yield value
+
+
+def descent(state, start):
+    left = int(start)
+    while left > 0:
+        yield left
+        state.count += 1
+        left -= 2
+
+
 def checked(value, limit):
     if value > limit:
         raise ValueError("raised 0")

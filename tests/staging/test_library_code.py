@@ -79,8 +79,7 @@ def test_statistics():
         data = xs.tolist()
         slope = statistics.linear_regression(data, [1.0, 2.0, 4.0, 8.0])
         centres = [statistics.median(data), statistics.fmean(data)]
-        if sys.version_info < (3, 13):  # Later, a traced condition decides what it yields.
-            centres.append(statistics.geometric_mean(data))
+        centres.append(statistics.geometric_mean(data))
         return centres, statistics.quantiles(data), tuple(slope)
 
     agrees(program, [3.0, 1.0, 4.0, 1.5], [2.0, 7.0, 1.0, 8.0])

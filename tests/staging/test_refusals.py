@@ -195,7 +195,8 @@ def generator_yields_on_a_traced_path(x):
         if x > 0:  # here
             yield x
 
-    return list(positive())
+    items = positive()
+    return next(items, x), next(items, x)
 
 
 @refused("another name")

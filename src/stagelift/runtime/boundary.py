@@ -42,6 +42,7 @@ from stagelift.runtime.session import (
     current,
     is_own,
     local,
+    package_of,
     read,
     refuse,
 )
@@ -203,7 +204,7 @@ def _is_tensor(value: Any) -> bool:
 
 def _is_users(value: Any) -> bool:
     kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
+    package = package_of(kind.__module__)
     backend = current().backend
     has_state = kind in (list, dict) or package not in ("builtins", "numpy")
     closed = issubclass(kind, (type, *backend.references, *backend.streams))

@@ -9,7 +9,7 @@ from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any, NamedTuple
 
 from stagelift.errors import Location
-from stagelift.runtime import text
+from stagelift.runtime import sequences, text
 from stagelift.runtime.backend import Parts
 from stagelift.runtime.journal import (
     IMMUTABLE,
@@ -42,11 +42,12 @@ class Structure(NamedTuple):
     extra: Any = None
 
 
+_FIXED = tuple, str, slice, range, Content, Raised, MethodType, FunctionType, partial
+
+
 def is_mutable(value: object) -> bool:
     """Whether a copy of `value` could be told from it by writing to one of them."""
-    if isinstance(
-        value, tuple | str | slice | Content | Raised | MethodType | FunctionType | partial
-    ):
+    if isinstance(value, (*_FIXED, sequences.Range)):
         return False
     if issubclass(type(value), current().backend.composites):
         return False
@@ -61,6 +62,8 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
         return text.split(value, finish_text)
     if kind is slice:
         return Parts(Structure(slice), (value.start, value.stop, value.step), lambda c: slice(*c))
+    if kind is range or kind is sequences.Range:
+        return Parts(Structure(range), (value.start, value.stop, value.step), sequences.range_of)
     if kind in IMMUTABLE or isinstance(value, type | ModuleType | FunctionType | Enum):
         return None
     if kind is tuple or kind is list:

@@ -198,12 +198,17 @@ def unless_raised(action: Callable[[], Any]) -> Any:
     if session.raised.get() is None:
         return action()
 
+    advanced: list[Any] = []  # Those that the statement made for itself are common.
+
     def go_on() -> Any:
+        if session.journal is not outer and session.journal is not None:
+            session.journal.advanced = advanced
         regions.write(session.raised, None)
         return action()
 
-    test = branching.any_of(test for test, _ in in_flight())
+    test, outer = branching.any_of(test for test, _ in in_flight()), session.journal
     result = branching.branch(test, branching.constant(ABSENT), go_on)
+    session.on_host |= {id(iterator): (iterator, here()) for iterator in advanced}
     if result is ABSENT:
         raise NoValue
     return result

@@ -210,8 +210,17 @@ def is_list(form: Form) -> bool:
 def split_tail(form: Node, fixed: int) -> tuple[list[Form], float]:
     """The forms of a list's elements after the first `fixed`, and how many there can be."""
     tail = [expand(c) if type(c.value) is Segment else c for c in form.children[fixed:]]
-    elements = [child.element if isinstance(child, Run) else child for child in tail]
+    elements = [child.element if isinstance(child, Run) else _opened(child) for child in tail]
     return elements, sum(child.capacity if isinstance(child, Run) else 1 for child in tail)
+
+
+def _opened(form: Form) -> Form:
+    """A segment outlives the region that made it, so its form must not hold a tensor itself."""
+    if isinstance(form, Node):
+        return replace(form, children=list(map(_opened, form.children)))
+    if isinstance(form, Options):
+        return replace(form, forms=list(map(_opened, form.forms)))
+    return describe(form.value, Journal(None)) if type(form) is Same else form
 
 
 def fixed_length(form: Node) -> int:

@@ -232,10 +232,8 @@ def window(start: Any, size: Any) -> slice:
 
 
 def _from_growing(items: list[Any], key: Any) -> Any:
-    if type(key) is slice:
-        if key == slice(None):
-            return items[:]
-        next(item for item in items if type(item) is forms.Segment).used_whole()
+    if type(key) is slice:  # `prelude.sliced` takes any other slice of a plain list.
+        return items[:] if key == slice(None) else forms.Segment.used_whole(items)
     if type(key) is int and -len(items) <= key < len(items):
         if not sequences.has_segment(items[: key + 1] if key >= 0 else items[key:]):
             return items[key]
@@ -274,6 +272,8 @@ def setitem(container: Any, key: Any, value: Any) -> None:
 
 
 def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
+    if type(key) is slice:
+        forms.Segment.used_whole(items)
     index = _position(key, sequences.length(items), "list assignment")
     stacked, backend = layout.stack([*items, value]), current().backend
     last = (numbers.Number(stacked.length, int) - 1).tensor

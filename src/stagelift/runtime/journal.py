@@ -267,6 +267,7 @@ class Journal:
         self.held: Counter[int] = Counter()  # the references that `before` has added, by id
         self.owned: set[int] = set()  # objects that only a watched slot referred to
         self.touched: dict[int, object] = {}
+        self.advanced: list[Any] | None = None  # outer iterators, in a region that may advance them
         self._namespaces: list[tuple[Any, type[Slot], set[str], str, type]] = []
         self._opaque: list[tuple[Any, Any, Any]] = []  # each object, its state and a copy
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from stagelift.runtime import (
     streams,
     tables,
 )
+from stagelift.runtime.journal import Journal
 from stagelift.runtime.session import Staged, current, is_staged, refuse
 
 
@@ -87,6 +88,10 @@ class Range(Staged):
         return indexing.getitem(self, key)
 
     __iter__ = __len__ = __bool__ = __array__ = _unknown_length
+
+
+def range_of(arguments: Sequence[Any]) -> Any:
+    return Range(*arguments) if any(map(is_staged, arguments)) else range(*arguments)
 
 
 @dataclass(eq=False)
@@ -286,11 +291,20 @@ def check_advance(iterator: Any) -> None:
         return  # Its state is in attributes, which are carried like any others.
     if id(iterator) in session.on_host:
         cause = f"how far this iterator got at {session.on_host[id(iterator)][1]} depends on data"
-    elif session.journal is not None and id(iterator) not in session.journal.born:
+    elif not _may_advance(iterator, session.journal):
         cause = "an iterator from outside a staged region is advanced inside it"
     else:
         return
     raise refuse(cause, "index a list or an array with a counter, or use `stagelift.host_call`.")
+
+
+def _may_advance(iterator: Any, journal: Journal | None) -> bool:
+    if journal is None or id(iterator) in journal.born:
+        return True
+    if journal.advanced is None:
+        return False
+    journal.advanced.append(iterator)
+    return _may_advance(iterator, journal.outer)
 
 
 def unchanged(cursor: Cursor) -> Callable[[], None]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stagelift.errors import Location, StagingError
 from stagelift.runtime.backend import Backend, Spec, Tensor
@@ -82,6 +83,8 @@ class Session:
         self.handover: Any = None  # on its way out of a native frame's statements
         self.managers: list[Any] = []  # that native frames have entered
         self.loop_options: Any = None
+        self.generator_bodies: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self.on_yield: Any = None  # for the generator that the interpreter is about to run
         # Questions about frames that run natively, and so keep no state here.
         self.native_catcher: Callable[[BaseException], bool] = lambda error: False
         self.in_loop: Callable[[], bool] = lambda: False
@@ -252,8 +255,12 @@ class Positioned:
         raise NotImplementedError
 
 
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
 def is_framework(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    package = package_of(frame.f_globals.get("__name__"))
     return local.session is not None and package in local.session.backend.packages
 
 

@@ -20,13 +20,24 @@ from stagelift.runtime import (
 from stagelift.runtime.session import current, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
-from stagelift.staging import api, hooks, overrides, policy, prelude, protocols, unconverted
+from stagelift.staging import (
+    api,
+    generators,
+    hooks,
+    inspections,  # noqa: F401 (registers its stand-ins)
+    linking,
+    overrides,
+    policy,
+    prelude,
+    protocols,
+    unconverted,
+)
 from stagelift.staging.inlining import InlinedForm
 from stagelift.staging.plan import conversion_of
 from stagelift.staging.policy import Owner
 
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
-_LAZY = frozenset({range, enumerate, zip, reversed})
+_LAZY = frozenset({range, enumerate, zip, reversed, map, filter})
 _MAY_TAKE_TRACED = frozenset(
     {"insert", "pop", "format", "join", "get", "sort", "extend", "index", "count"}
 )
@@ -38,12 +49,11 @@ NEARBY = 300  # how many objects around a library call's arguments are searched
 def code_for(function: FunctionType, interpreted: bool) -> CodeType:
     conversion = conversion_of(function)
     plan = conversion.plan
-    interpreted &= not plan.suspends
     if interpreted not in conversion.codes:
         form = InlinedForm(plan)
         try:
             with collector_paused():
-                find = partial(hooks.find, sites=form.sites)
+                find = partial(linking.find, sites=form.sites)
                 code = plan.compile(form.function(interpreted), plan.free, find)
         except SyntaxError as error:
             if "nested blocks" not in error.msg:
@@ -69,7 +79,7 @@ def with_code(function: FunctionType, code: CodeType, closure: Any) -> FunctionT
     return result
 
 
-def converted(function: Any) -> FunctionType:
+def converted(function: Any) -> Any:
     """Raises SourceError if `function` has no source."""
     session = current()
     if session.sees_tensors and not session.interpret_all:
@@ -77,7 +87,10 @@ def converted(function: Any) -> FunctionType:
     inside = session.journal is not None or bool(session.catchers) or session.interpret_all
     # These compare the tuples and lists that they build, which native code cannot do.
     inside |= session.sees_tensors and function.__module__ in ("heapq", "bisect")
-    return with_code(function, code_for(function, inside), function.__closure__)
+    plan = conversion_of(function).plan
+    code = code_for(function, inside and not plan.suspends)
+    result = with_code(function, code, function.__closure__)
+    return partial(generators.start, plan, result, function) if plan.can_be_visited else result
 
 
 def is_framework(function: FunctionType) -> bool:
@@ -95,12 +108,18 @@ def callee(function: Any, unused: bool = False) -> Any:
         if kind is BuiltinFunctionType and type(function.__self__) in _CONTAINERS:
             if not session.sees_tensors or function.__name__ not in _MAY_TAKE_TRACED:
                 return function
-    elif kind is type and function in _LAZY:
+    elif _is_lazy(function):
         pass  # These have no effect to guard, and what they give cannot leave a region.
     elif session.catchers or session.raised.get() is not None:
         # The arguments are evaluated after this, and may raise on some paths.
         return lambda *a, **k: failures.unless_raised(lambda: _callee(function, unused)(*a, **k))
     return _callee(function, unused)
+
+
+def _is_lazy(function: Any) -> bool:
+    if type(function) is FunctionType:
+        return bool(function.__code__.co_flags & inspect.CO_GENERATOR)
+    return type(function) is type and (function in _LAZY or function.__module__ == "itertools")
 
 
 def _callee(function: Any, unused: bool) -> Any:

@@ -23,6 +23,10 @@ _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert
 _OPERATORS |= {ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos"}
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+# Calls that may stop drawing from their argument, or that wrap it. See `generators.visited`.
+_DRAW = frozenset(
+    {"any", "all", "next", "enumerate", "zip", "map", "filter", "islice", "takewhile"}
+)
 _DIVISIONS = ast.Div, ast.FloorDiv, ast.Mod
 _DEFINITION = frozenset({"__code__", "__defaults__", "__kwdefaults__"})
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
@@ -57,6 +61,10 @@ def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
 def suspends(node: ast.AST) -> bool:
     kinds = ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith
     return any(isinstance(n, kinds) or getattr(n, "is_async", 0) for n in ast.walk(node))
+
+
+def is_temporary(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call | ast.GeneratorExp)
 
 
 class Rewriter:
@@ -339,10 +347,14 @@ class Rewriter:
         mark = len(self.names)
         function = hook(resolver, node.func, self.visit(node.func))
         consumes = name in CONSUMERS and type(first) is ast.GeneratorExp and self._can_stage(first)
-        arguments = [
-            self._visitor(a) if consumes and self.full and a is first else self.visit(a)
-            for a in node.args
-        ]
+        draws = (name or getattr(node.func, "attr", None)) in _DRAW
+
+        def argument(given: Any) -> Any:
+            if consumes and given is first:
+                return self.visitor(given, name not in _DRAW) if self.full else self.inline(given)
+            return self.drawn(given, False) if draws else self.visit(given)
+
+        arguments = list(map(argument, node.args))
         keywords = [self.visit(keyword) for keyword in node.keywords]
         call = changed(node, func=function, args=arguments, keywords=keywords)
         return (
@@ -350,6 +362,12 @@ class Rewriter:
             if consumes and not self.full
             else self.made(node, call)
         )
+
+    def drawn(self, node: Any, to_the_end: bool) -> Any:
+        """The items of a loop, where nothing can draw from them after it."""
+        is_range = getattr(getattr(node, "func", None), "id", None) == "range"
+        wanted = (to_the_end or is_temporary(node)) and not is_range
+        return hook("visited", node, self.visit(node)) if wanted else self.visit(node)
 
     def _frame_call(self, node: ast.Call, name: str) -> Any:
         place, first = at(node), self.plan.first_parameter
@@ -383,15 +401,26 @@ class Rewriter:
     def _ListComp(self, node: ast.ListComp) -> Any:
         mark = len(self.names)
         if not self._can_stage(node):
-            return self._GeneratorExp(node)
+            return self.inline(node)
         if self.full:
-            return self.made(node, hook("collect", node, self._visitor(node)))
-        return self._staged_or(node, self._GeneratorExp(node), mark)
+            return self.made(node, hook("collect", node, self.visitor(node, True)))
+        return self._staged_or(node, self.inline(node), mark)
 
-    def _GeneratorExp(self, node: Any) -> Any:
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        mark, inline = len(self.names), self.inline(node)
+        if not self._can_stage(node) or suspends(node):
+            return inline
+        site = self.site(node, Site(self.plan, node))
+        return hook("expression", node, inline, site, self.cells(node, self.names[mark:]))
+
+    def inline(self, node: Any) -> Any:
+        """A comprehension that Python runs."""
         return self.made(node, self.inside(node))
 
-    _SetComp = _DictComp = _GeneratorExp
+    def _SetComp(self, node: Any) -> Any:
+        return self.inline(node)
+
+    _DictComp = _SetComp
 
     def _comprehension(self, node: ast.comprehension) -> Any:
         source = self.visit(node.iter)
@@ -399,7 +428,7 @@ class Rewriter:
         tests = [self.decided(test) for test in node.ifs]
         return changed(node, target=self.visit(node.target), iter=source, ifs=tests)
 
-    def _visitor(self, node: Any) -> ast.expr:
+    def visitor(self, node: Any, to_the_end: bool = False) -> ast.expr:
         """A comprehension as a function that gives each item to a callback, until it says stop."""
         place = at(node)
         self._thunks += 1
@@ -417,7 +446,7 @@ class Rewriter:
                 step = function_of(
                     [_ITEM], ast.Subscript(once, ast.Constant(0, **place), LOAD, **place)
                 )
-            body = hook("each", clause.iter, self.visit(clause.iter), step)
+            body = hook("each", clause.iter, self.drawn(clause.iter, to_the_end), step)
         self._thunks -= 1
         return hook("Visitor", node, function_of([_EMIT], body))
 

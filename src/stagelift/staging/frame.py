@@ -7,6 +7,7 @@ expressions and simple statements are compiled one by one as *leaves* over the s
 import ast
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -18,7 +19,7 @@ from stagelift.runtime.looping import LoopVariables
 from stagelift.runtime.regions import Need
 from stagelift.runtime.session import Positioned, current, either
 from stagelift.source.nesting import define
-from stagelift.staging import hooks, protocols
+from stagelift.staging import linking
 from stagelift.staging.expressions import FRAME, LOAD, VALUE, Rewriter, at, hook
 from stagelift.staging.plan import Plan
 
@@ -71,8 +72,8 @@ class Frame(Positioned):
             scopes = (ast.Nonlocal, shared), (ast.Global, [n for n in names if n not in shared])
             body[:0] = [kind(some, **at(body[0])) for kind, some in scopes if some]
             function = define(getattr(plan.node, "name", "<lambda>"), (VALUE, FRAME), body)
-            function.lineno = plan.node.lineno
-            code = plan.leaves[key] = plan.compile(function, map(plan.mangled, shared), hooks.find)
+            function.lineno, find = plan.node.lineno, partial(linking.find, sites=rewriter.sites)
+            code = plan.leaves[key] = plan.compile(function, map(plan.mangled, shared), find)
         closure = tuple(self.cells[name] for name in code.co_freevars)
         try:
             return FunctionType(code, self.globals, None, None, closure)(value, self)
@@ -103,7 +104,7 @@ class Frame(Positioned):
         if type(node) is ast.Constant:
             return bool(node.value)
         if node is operand:
-            return protocols.truth(given)
+            return linking.find("truth")(given)
 
         def build(rewriter: Rewriter) -> list[ast.stmt]:
             rest = _rest_of(node, operand) if operand else node
@@ -114,8 +115,15 @@ class Frame(Positioned):
     def assign(self, target: ast.expr, value: Any) -> None:
         if type(target) is ast.Name:
             return regions.write(self.slot(target.id), value)
+        self.watch(target)
         store = ast.Assign([target], ast.Name(VALUE, LOAD, **at(target)), **at(target))
         return self.leaf((target, "assign"), lambda r: [r.visit(store)], value)  # type: ignore[no-any-return]
+
+    def watch(self, node: ast.AST) -> None:
+        """Call before a leaf binds names: a region that another frame opened does not know them."""
+        if self.session.journal is not None:
+            for name in self.plan.assigned(node):
+                self.session.journal.watch(self.slot(name))
 
     def set(self, slot: Slot, value: Any) -> None:
         if slot.get() is not value:

@@ -203,6 +203,7 @@ def run_try_star(frame: "Interpreter", node: Any) -> None:
             "a `try` with `except*` holds an exit and follows a traced condition",
             "move the `try` into a function of its own.",
         )
+    frame.watch(node)
     frame.leaf(node, lambda rewriter: [rewriter.visit(node)])
 
 

@@ -1,20 +1,16 @@
-"""What generated code calls, by the names that it uses."""
+"""What the native form of a function calls, to see whether it must hand over."""
 
 import ast
-import builtins
 import dis
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from stagelift.runtime import (
-    choices,
     failures,
     host,
-    host_arrays,
-    indexing,
     operators,
     plain,
     sequences,
@@ -23,11 +19,9 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import (
-    calls,
+    generators,
     handlers,
-    inspections,  # noqa: F401 (registers its stand-ins)
     interpreter,
-    iterables,
     loops,
     policy,
     protocols,
@@ -37,34 +31,6 @@ from stagelift.staging.plan import Handover, Plan, Site
 _LISTED = frozenset({range, list, tuple, dict, str, enumerate, zip})
 _GLANCE = 64  # how many objects a quick look for traced values takes in
 _PATIENCE = 16  # after this many fruitless looks, a `try` is taken to be plain Python
-
-
-SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
-HASHED = frozenset({dict, set, frozenset, str, range})
-
-
-def find(name: str, sites: Sequence[Site] = ()) -> Any:
-    return sites[int(name)] if name.isdigit() else _table()[name]
-
-
-@functools.cache
-def _table() -> dict[str, Any]:
-    """Made on first use, since these modules import this one."""
-    homes = {
-        builtins: "int slice type",
-        calls: "callee callee_for_effect redefined",
-        choices: "bound",
-        handlers: "Managed",
-        host_arrays: "check_update",
-        indexing: "window",
-        interpreter: "interpret resume",
-        iterables: "Visitor collect each when",
-        operators: "as_text is_ is_not shown",
-        protocols: "and_ as_bool attribute binary chained divided getitem if_ in_ in_place "
-        "iterable made not_ not_in or_ subscripted target truth unary",
-    }
-    found = {name: getattr(home, name) for home, names in homes.items() for name in names.split()}
-    return globals() | found | {"KEYS": plain.keys, "CONTAINERS": plain.containers}
 
 
 def _hand_over(site: Site, value: Any = None) -> Handover:
@@ -90,7 +56,8 @@ def decided(value: Any) -> Any:
         return known
     raise refuse(
         "a traced condition decides what a generator yields, or what a set or dict holds",
-        "build a list, or give the value on both paths and choose with `a if test else b`.",
+        "build a list, or draw from a new generator in one `for` loop or one call such as `sum`, "
+        "with its `yield` outside `try` and `with`.",
     )
 
 
@@ -107,8 +74,10 @@ def iterate(value: Any, site: Site, holder: Any) -> Any:
     roll_from = session.backend.roll_from
     if kind in (range, tuple) and not value[roll_from - 1 :]:
         return iter(value)
-    iterator = protocols.iterate(value)
+    iterator = loops.iterator_for(site.node, value)
     cursor = sequences.describe(iterator)
+    if type(iterator) is generators.Visitor:
+        raise _hand_over(site, iterator)
     if streams.feed(iterator) or (cursor and cursor.wants_graph):
         raise _hand_over(site, iterator)
     if cursor is None or cursor.length is None:
@@ -183,7 +152,7 @@ def watch(value: Any, holder: Any) -> Any:
 
 def spread_out(value: Any) -> Any:
     """`*value` in native code, which would take a list's segment for one element."""
-    return value if plain.keys else protocols.iterable(value)
+    return value if plain.KEYS else protocols.iterable(value)
 
 
 def delegated(source: Any) -> Any:

@@ -148,13 +148,11 @@ class InlinedForm(NativeForm):
         quick = self._quick(function, checks, function, call.func) if checks else function
         return changed(call, func=quick)
 
-    def _GeneratorExp(self, node: Any) -> Any:
+    def inline(self, node: Any) -> Any:
         self._deferred += 1
-        result = super()._GeneratorExp(node)
+        result = super().inline(node)
         self._deferred -= 1
         return result
-
-    _SetComp = _DictComp = _GeneratorExp
 
 
 def _names_in(nodes: list[ast.expr]) -> list[ast.Name]:

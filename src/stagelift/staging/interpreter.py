@@ -9,7 +9,7 @@ from typing import Any
 from stagelift.runtime import branching
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import NoValue, current, refuse
-from stagelift.staging import chains, handlers, loops, patterns
+from stagelift.staging import chains, handlers, iterables, loops, patterns
 from stagelift.staging.expressions import Rewriter, at, changed
 from stagelift.staging.frame import Frame, Live
 from stagelift.staging.plan import Handover, Plan, Site
@@ -24,6 +24,7 @@ class Interpreter(Frame):
         self.path: list[ast.AST] = []
         self.held: list[Any] = []
         self.handover: Handover | None = None
+        self.on_yield = self.session.on_yield
 
     def finish(self) -> Any:
         self.block(self.plan.body)
@@ -80,6 +81,7 @@ class Interpreter(Frame):
         while done < len(statements) and self.stop.get() is not True:
             self.node = statements[done]
             self.guarded(run, statements[done:], lambda: self.following(statements[done - 1]))
+            self.note_raised()
 
     def execute(self, node: Any) -> None:
         self.node = node
@@ -94,11 +96,8 @@ class Interpreter(Frame):
         self.guarded(action, [node], lambda: self.following(node))
 
     def _simple(self, node: Any) -> None:
-        slots = [self.slot(name) for name in self.plan.assigned(node)]
-        if self.session.journal is not None:
-            for slot in slots:
-                self.session.journal.watch(slot)
-        if slots and self.session.catchers and (targets := _targets(node)):
+        self.watch(node)
+        if self.session.catchers and self.plan.assigned(node) and (targets := _targets(node)):
             # The value may raise on some paths, which then keep what the targets hold.
             value = self.leaf((node, "new value"), lambda rewriter: _new_value(rewriter, node))
             return self.then(node, lambda: list(map(self.assign, targets, [value] * len(targets))))
@@ -163,6 +162,19 @@ class Interpreter(Frame):
         value = node.value and self.value(node.value)
         self.then(node, lambda: self._leave(value))
 
+    def _expression(self, node: ast.Expr) -> None:
+        if not isinstance(node.value, ast.Yield | ast.YieldFrom):
+            return self._simple(node)
+        value = node.value.value and self.value(node.value.value)
+
+        def give() -> None:
+            each = iterables.visit if type(node.value) is ast.YieldFrom else None
+            stop = branching.truth(each(value, self.on_yield) if each else self.on_yield(value))
+            leave = branching.Inert(lambda: self._leave(None))
+            self.branch(node, stop, leave, branching.constant(None))
+
+        return self.then(node, give)
+
     def _leave(self, value: Any) -> None:
         for slot, new in zip(self.exits, (True, True, True, value), strict=True):
             self.set(slot, new)
@@ -193,6 +205,7 @@ def _returns_constant(node: ast.stmt) -> bool:
 
 
 _STATEMENTS: dict[type, Callable[[Interpreter, Any], None]] = {
+    ast.Expr: Interpreter._expression,
     ast.If: Interpreter._if,
     ast.Assert: Interpreter._assert,
     ast.Return: Interpreter._return,

@@ -4,12 +4,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from stagelift.runtime import (
     branching,
     choices,
+    failures,
+    forms,
     host,
     indexing,
     mathematics,
@@ -22,31 +24,30 @@ from stagelift.runtime import (
     text,
 )
 from stagelift.runtime.backend import Spec
-from stagelift.runtime.journal import IMMUTABLE, Marker
+from stagelift.runtime.journal import ABSENT, IMMUTABLE, Marker
 from stagelift.runtime.numbers import Number
-from stagelift.runtime.session import current, is_staged, negate, read, refuse
-from stagelift.staging import calls, prelude, protocols
+from stagelift.runtime.session import current, is_staged, negate, read
+from stagelift.staging import calls, generators, prelude, protocols
 from stagelift.staging.overrides import overrides
 
 _EMPTY = Marker("no item")
 
 
 def each(items: Any, step: Callable[[Any], Any]) -> Any:
+    """Call `step` on each item until it gives a true value, and say whether it did."""
+    if type(items) is generators.Visitor:
+        return items.visit(step)
     return calls.converted(prelude.each)(items, step)
 
 
-class Visitor:
-    """A comprehension. `visit(emit)` gives each item to `emit`, until that gives a true value."""
-
-    def __init__(self, visit: Callable[[Callable[[Any], Any]], Any]) -> None:
-        self.visit = visit
-
-    def __iter__(self) -> Iterator[Any]:
-        return protocols.iterate(collect(self))
+def visit(items: Any, step: Callable[[Any], Any]) -> Any:
+    """`each`, for a caller that is the last to draw from `items`."""
+    return each(generators.exhausted(items), step)
 
 
-def _visit(items: Any, emit: Callable[[Any], Any]) -> Any:
-    return items.visit(emit) if type(items) is Visitor else each(items, emit)
+def _written_out(original: Any, /, *arguments: Any, **options: Any) -> Any:
+    """The generator in `prelude` that does what a native iterator does."""
+    return calls.converted(getattr(prelude, f"{original.__name__}_"))(*arguments, **options)
 
 
 def _is_plain(*values: Any) -> bool:
@@ -60,13 +61,13 @@ def _is_plain(*values: Any) -> bool:
 
 def collect(items: Any) -> list[Any]:
     result: list[Any] = protocols.made([])
-    _visit(items, lambda item: branching.touch(result).append(item))
+    visit(items, lambda item: branching.touch(result).append(item))
     return result
 
 
 def _fold(items: Any, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
     total = regions.variable("the running result", start)
-    _visit(items, lambda item: regions.write(total, combine(total.get(), item)))
+    visit(items, lambda item: regions.write(total, combine(total.get(), item)))
     return total.get()
 
 
@@ -117,9 +118,9 @@ def _quantifier(original: Any, items: Any) -> Any:
         truths = backend.convert(read(items), Spec(backend.spec(items).shape, "bool"))
         return operators.as_bool(backend.apply(original.__name__, truths))
     if original is any:
-        return _visit(items, lambda item: numbers.from_test(protocols.truth(item)))
+        return each(items, lambda item: numbers.from_test(protocols.truth(item)))
     return operators.not_(
-        _visit(items, lambda item: numbers.from_test(negate(protocols.truth(item))))
+        each(items, lambda item: numbers.from_test(negate(protocols.truth(item))))
     )
 
 
@@ -162,7 +163,9 @@ def on_each(value: Any, function: Callable[[Any], Any]) -> Any:
 
 @overrides(sorted)
 def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
-    values = list(protocols.iterable(_list(items)))
+    if sequences.has_segment(listed := _list(items)):
+        return calls.converted(prelude.sorted_)(listed, key, reverse)
+    values = list(protocols.iterable(listed))
     keys = [calls.callee(key)(value) for value in values] if key else values
     if not host.holds_staged(keys):
         return [values[i] for i in sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)]
@@ -181,9 +184,10 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 def _list(items: Any) -> Any:
     if type(items) in (list, choices.Choice):
         return on_each(items, lambda option: option[:] if type(option) is list else _list(option))
-    if type(items) in (Visitor, sequences.Range):
+    if type(items) is not sequences.Range:
+        items = generators.exhausted(protocols.iterable(items))
+    if type(items) in (generators.Visitor, sequences.Range):
         return collect(items)
-    items = protocols.iterable(items)
     cursor = sequences.describe(items)
     staged = streams.feed(items) or (cursor and is_staged(cursor.length))
     return collect(items) if staged else list(items)
@@ -205,6 +209,8 @@ def _tuple(items: Any) -> Any:
 
 @overrides(enumerate, iter, itertools.islice, itertools.pairwise)
 def _over_first(original: Any, items: Any, *arguments: Any, **options: Any) -> Any:
+    if generators.is_generator(items) and original in (enumerate, itertools.islice):
+        return _written_out(original, items, *arguments, **options)
     start = options.get("start", arguments[0] if arguments else 0)
     if original is enumerate and is_staged(start):
         return zip(
@@ -223,11 +229,37 @@ def _over_first(original: Any, items: Any, *arguments: Any, **options: Any) -> A
 
 @overrides(zip, itertools.chain)
 def _over_all(original: Any, *sources: Any, **options: Any) -> Any:
+    if original is zip and len(sources) == 2 and not options.get("strict"):
+        for side, (items, other) in enumerate((sources, sources[::-1])):
+            if generators.is_generator(items) and host.holds_staged(items.generator, calls.NEARBY):
+                if not hasattr(other, "__next__") and (cursor := _cursor(other)):
+                    return _written_out(zip, items, cursor.length, cursor.item, side)
     return original(*map(protocols.iterable, sources), **options)
+
+
+def _cursor(items: Any) -> sequences.Cursor | None:
+    plain = type(items) in (list, tuple, range, sequences.Range) or is_staged(items)
+    return sequences.describe(protocols.iterate(items)) if plain else None
+
+
+@overrides(itertools.takewhile, itertools.dropwhile, itertools.filterfalse, itertools.compress)
+def _selected(original: Any, *arguments: Any) -> Any:
+    return _written_out(original, *arguments)
+
+
+@overrides(itertools.cycle, itertools.repeat)
+def _repeated(original: Any, items: Any, *times: Any, **options: Any) -> Any:
+    finite = type(items) in (list, tuple, range) or is_staged(items)
+    wanted = finite if original is itertools.cycle else any(map(is_staged, times))
+    return (functools.partial(_written_out, original) if wanted else original)(
+        items, *times, **options
+    )
 
 
 @overrides(map)
 def _map(function: Any, *sources: Any, **options: Any) -> Any:
+    if len(sources) == 1 and generators.is_generator(sources[0]):
+        return _written_out(map, function, *sources)
     return map(calls.lazily(function), *map(protocols.iterable, sources), **options)
 
 
@@ -251,13 +283,12 @@ def _complex(*parts: Any) -> Any:
 @overrides(filter)
 def _filter(function: Any, items: Any) -> Any:
     keep = calls.lazily(function or bool)
-    if not host.holds_staged((function, items), 200):
+    if not (generators.is_generator(items) or host.holds_staged((function, items), 200)):
         return filter(keep, protocols.iterable(items))
 
-    def visit(emit: Any) -> Any:
-        return each(items, lambda item: when(keep(item), lambda: emit(item)))
-
-    return Visitor(visit)
+    return generators.Visitor(
+        lambda emit: each(items, lambda item: when(keep(item), lambda: emit(item)))
+    )
 
 
 def when(test: Any, action: Callable[[], Any]) -> Any:
@@ -291,7 +322,7 @@ def _reversed(items: Any) -> Any:
 
 @overrides(next)
 def _next(iterator: Any, *default: Any) -> Any:
-    if type(iterator) is Visitor:
+    if type(iterator) is generators.Visitor:
         first = regions.variable("the first item", _EMPTY)
 
         def take(item: Any) -> bool:
@@ -299,7 +330,9 @@ def _next(iterator: Any, *default: Any) -> Any:
             return True
 
         iterator.visit(take)
-        return on_each(first.get(), lambda v: next(iter(()), *default) if v is _EMPTY else v)
+        if not default:
+            failures.raise_if(branching.truth(operators.is_(first.get(), _EMPTY)), StopIteration())
+        return on_each(first.get(), lambda v: (*default, ABSENT)[0] if v is _EMPTY else v)
     if method := protocols.in_python(iterator, "__next__"):
         return next(iter(method, _EMPTY), *default)
     if streams.is_stream(iterator) and hasattr(iterator, "__next__"):
@@ -309,7 +342,7 @@ def _next(iterator: Any, *default: Any) -> Any:
 
 @overrides(range)
 def _range(*arguments: Any) -> Any:
-    return sequences.Range(*arguments) if any(map(is_staged, arguments)) else range(*arguments)
+    return sequences.range_of(arguments)
 
 
 @overrides(itertools.count)
@@ -335,13 +368,12 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
     elif name in ("index", "count") and len(arguments) == 1:
         if host.holds_staged((receiver, arguments)):
             return calls.converted(getattr(prelude, name))(receiver, *arguments)
-    elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear"):
+    elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear", "sort"):
         if name == "pop" and arguments in ((), (-1,)):
             return indexing.pop(receiver)
-        raise refuse(
-            f"`{name}` is called on a list whose length depends on a traced value",
-            "use `append`, `extend`, `pop`, `len`, indexing or a loop, or a fixed-size array.",
-        )
+        if name not in ("pop", "insert", "remove", "reverse"):
+            forms.Segment.used_whole(receiver)
+        return calls.converted(getattr(prelude, name))(receiver, *arguments)
     elif name in ("insert", "pop") and type(receiver) is list and arguments:
         if is_staged(arguments[0]):
             return getattr(indexing, f"{name}_at")(receiver, *arguments)

@@ -3,9 +3,11 @@
 import ast
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from stagelift.analysis.cfg import Step
+from stagelift.analysis.scopes import walk_scope
 from stagelift.runtime import (
     branching,
     failures,
@@ -22,7 +24,8 @@ from stagelift.runtime.journal import ABSENT, ContentSlot, Slot
 from stagelift.runtime.looping import Loop, LoopOptions
 from stagelift.runtime.regions import Need
 from stagelift.runtime.session import both, here, is_staged, negate, refuse
-from stagelift.staging import protocols
+from stagelift.staging import generators, protocols
+from stagelift.staging.expressions import is_temporary
 from stagelift.staging.frame import Live
 from stagelift.staging.native import has_options
 
@@ -47,6 +50,17 @@ def _breaks(nodes: Iterable[ast.AST]) -> bool:
         for node in nodes
         if not isinstance(node, ast.expr)
     )
+
+
+def iterator_for(node: ast.For, items: Any) -> Any:
+    """A generator that has a name may be drawn from again, after a loop that leaves early."""
+    found = protocols.iterable(items)
+    if type(found) in (GeneratorType, enumerate, protocols.Stepped):
+        if not _breaks(node.body) and ast.Return not in map(type, walk_scope(list(node.body))):
+            found = generators.exhausted(found)
+        elif is_temporary(node.iter) or found is not items:
+            found = generators.visited(found)
+    return found if generators.is_generator(found) else iter(found)
 
 
 class _Carried(Live):
@@ -251,8 +265,10 @@ class For(_Statement):
             return self._go_on(frame.held.pop(), self.body())
         operand, iterator = frame.taken()
         if operand is None:
-            iterator = protocols.iterate(frame.value(self.node.iter))
+            iterator = iterator_for(self.node, frame.value(self.node.iter))
             frame.note_raised()
+        if type(iterator) is generators.Visitor:
+            return frame.then(self.node, lambda: iterator.visit(self._visited_trip))
         go = negate(frame.flag(frame.broke))
         if feed := streams.feed(iterator):
             self._draw(feed, go)
@@ -303,6 +319,10 @@ class For(_Statement):
         frame.assign(self.node.target, item)
         frame.note_raised()
         return self.body()
+
+    def _visited_trip(self, item: Any) -> Any:
+        self.frame.clear()
+        return numbers.from_test(negate(self._trip(item)))
 
     def _stage(self, cursor: sequences.Cursor, go: Any, **settings: Any) -> None:
         size, bound, check = cursor.length, cursor.bound, sequences.unchanged(cursor)

@@ -109,6 +109,7 @@ def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
         fits = inspections.isinstance_(value, frame.value(pattern.cls))
         parts = [value] * len(children) if fits else None
     else:
+        frame.watch(pattern)
         parts = frame.leaf(pattern, lambda rewriter: _one_level(rewriter, pattern), value)
     if parts is None:
         return False

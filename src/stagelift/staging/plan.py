@@ -23,6 +23,8 @@ from stagelift.source.shipping import NO_FILE
 # replaces. So it adds no global or closure variable, and shares the original's.
 MARK = "⁂sl⁂"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_GUARDS = ast.Try, ast.TryStar, ast.With
+_BRANCHES = ast.If, ast.While, ast.For, ast.Match, ast.YieldFrom
 _INLINED_COMPREHENSION = dis.opmap.get("LOAD_FAST_AND_CLEAR")
 
 
@@ -85,6 +87,26 @@ class Plan:
         """The names in `global` and `nonlocal` statements."""
         found = [n for n in walk_scope(list(self.body)) if isinstance(n, ast.Global | ast.Nonlocal)]
         return [name for statement in found for name in statement.names]
+
+    @cached_property
+    def can_be_visited(self) -> bool:
+        """Whether it is a generator that branches, and that ignores how its consumer goes on."""
+        if not self.flags & inspect.CO_GENERATOR:
+            return False
+        nodes = list(walk_scope(list(self.body)))
+        statements = {node.value: node for node in nodes if type(node) is ast.Expr}
+        for node in nodes:
+            if isinstance(node, ast.Yield | ast.YieldFrom):
+                around: ast.AST | None = statements.get(node)
+                while around in self.parents and not isinstance(around, _GUARDS):
+                    around = self.parents[around]
+                if around is None or isinstance(around, _GUARDS):
+                    return False
+        return any(isinstance(node, _BRANCHES) for node in nodes)
+
+    @cached_property
+    def is_endless(self) -> bool:
+        return any(type(n) is ast.While and type(n.test) is ast.Constant for n in self.body)
 
     def assigned(self, node: ast.AST) -> tuple[str, ...]:
         """The variables that a statement may bind or delete."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stagelift.runtime.session import current
+from stagelift.runtime.session import current, package_of
 from stagelift.source import is_edited, read_file
 
 
@@ -52,18 +52,14 @@ excluded_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
 excluded_modules: set[str] = set()
 
 
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
 def is_standard(function: FunctionType) -> bool:
     return package_of(function.__globals__.get("__name__")) in sys.stdlib_module_names
 
 
 def owner_of_function(function: FunctionType) -> Owner:
     module, session = str(function.__globals__.get("__name__")), current()
-    package = module.partition(".")[0]
-    if is_edited(function):
+    package = package_of(module)
+    if is_edited(function) or module == "stagelift.staging.prelude":
         return Owner.USER
     if package == "stagelift" and not module.startswith("stagelift.cli."):
         return Owner.OURS
@@ -73,7 +69,7 @@ def owner_of_function(function: FunctionType) -> Owner:
         return Owner.USER if session.backend.converts(function) else Owner.FRAMEWORK
     if function in excluded_functions or not session.recursive:
         return Owner.EXCLUDED
-    if session.backend.excludes(function) or (excluded_modules and _is_excluded(module)):
+    if excluded_modules and _is_excluded(module):
         return Owner.EXCLUDED
     if not function.__code__.co_filename.startswith(_INSTALLED):
         return Owner.USER

@@ -2,18 +2,165 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stagelift.runtime.operators import invoke
 
 
 def each(items: Iterable[Any], step: Callable[[Any], Any]) -> Any:
-    """Call `step` on each item until it gives a true value, and say whether it did."""
     for item in items:  # noqa: SIM110
         if invoke(step, item):
             return True
     return False
+
+
+# Native iterators, as generators.
+
+
+def until_stopped(iterator: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        try:
+            item = iterator.__next__()
+        except StopIteration:
+            return
+        yield item
+
+
+def enumerate_(items: Iterable[Any], start: int = 0) -> Iterator[Any]:
+    for item in items:
+        yield start, item
+        start += 1
+
+
+def map_(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        yield function(item)
+
+
+def zip_(items: Iterable[Any], size: int, other: Callable[[Any], Any], side: int) -> Iterator[Any]:
+    """`items` is the argument at `side`. As the second, it is not drawn from after the end."""
+    if side and size == 0:
+        return
+    for position, item in enumerate(items):
+        if position == size:
+            return
+        yield (other(position), item) if side else (item, other(position))
+        if side and position + 1 == size:
+            return
+
+
+def islice_(items: Iterable[Any], *limits: Any) -> Iterator[Any]:
+    start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    wanted = start or 0
+    if stop == 0:
+        return
+    for position, item in enumerate(items):
+        if position == wanted:
+            wanted += step or 1
+            yield item
+        if position + 1 == stop:
+            return
+
+
+def takewhile_(test: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if not test(item):
+            return
+        yield item
+
+
+def dropwhile_(test: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    dropping = True
+    for item in items:
+        dropping = dropping and bool(test(item))
+        if not dropping:
+            yield item
+
+
+def filterfalse_(test: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if not (test or bool)(item):
+            yield item
+
+
+def compress_(items: Iterable[Any], selectors: Iterable[Any]) -> Iterator[Any]:
+    for item, selected in zip(items, selectors, strict=False):
+        if selected:
+            yield item
+
+
+def cycle_(items: Any) -> Iterator[Any]:
+    saved = list(items)
+    if len(saved) == 0:
+        return
+    while True:
+        yield from saved
+
+
+def repeat_(item: Any, times: int) -> Iterator[Any]:
+    for _ in range(times):
+        yield item
+
+
+# Lists whose length is traced.
+
+
+def sliced(items: list[Any], start: Any, stop: Any, step: Any) -> list[Any]:
+    size, step = len(items), 1 if step is None else step
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        return min(max(int(bound) + size if bound < 0 else int(bound), low), high)
+
+    first, last = (
+        clamped(start, low if step > 0 else high),
+        clamped(stop, high if step > 0 else low),
+    )
+    places = range(first, last, step)
+    return [items[places[i]] for i in range(size) if i < len(places)]
+
+
+def _replace(items: list[Any], new: list[Any]) -> None:
+    items.clear()
+    items.extend(new)
+
+
+def pop(items: list[Any], place: int) -> Any:
+    item, place = items[place], place % len(items)
+    _replace(items, [items[i + bool(i >= place)] for i in range(len(items) - 1)])
+    return item
+
+
+def remove(items: list[Any], item: Any) -> None:
+    items.pop(items.index(item))
+
+
+def insert(items: list[Any], place: int, item: Any) -> None:
+    place, size = int(place) + len(items) if place < 0 else int(place), len(items)
+    items.append(item)
+    for i in range(size, max(place, 0), -1):
+        items[i - 1], items[i] = items[i], items[i - 1]
+
+
+def reverse(items: list[Any]) -> None:
+    _replace(items, list(reversed(items)))
+
+
+def sorted_(items: list[Any], key: Any, descending: Any) -> list[Any]:
+    pairs = [(key(item) if key else item, item) for item in items]
+    for end in range(1, len(pairs)):
+        for i in range(end, 0, -1):
+            earlier, later = pairs[i - 1], pairs[i]
+            if not (earlier[0] < later[0] if descending else later[0] < earlier[0]):
+                break
+            pairs[i - 1], pairs[i] = later, earlier
+    return [item for _, item in pairs]
+
+
+# Arithmetic.
 
 
 def modular_power(base: int, exponent: int, modulus: int) -> int:

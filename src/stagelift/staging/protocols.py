@@ -21,7 +21,7 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, attributes
 from stagelift.runtime.session import Staged, is_staged, local
-from stagelift.staging import calls, iterables, policy, unconverted
+from stagelift.staging import calls, iterables, policy, prelude, unconverted
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MISSING = object()
@@ -302,9 +302,17 @@ def getitem(container: Any, key: Any) -> Any:
         return container[key]
     if method := in_python(container, "__getitem__"):
         return method(key)
+    if kind is list and type(key) is slice and not _is_whole(key):
+        bounds = key.start, key.stop, key.step
+        if sequences.has_segment(container) or any(map(is_staged, bounds)):
+            return calls.converted(prelude.sliced)(container, *bounds)
     if isinstance(container, dict) and hasattr(kind, "__missing__"):
         branching.touch(container)
     return indexing.getitem(container, key)
+
+
+def _is_whole(key: slice) -> bool:
+    return key.start is None and key.stop is None and key.step is None
 
 
 _PLAIN, _PLAIN_KEYS = frozenset({list, tuple, str, bytes}), frozenset({int, str})
@@ -338,6 +346,8 @@ class Target:
         value = _unwrap(self)
         if method := in_python(value, "__delitem__"):
             method(key)
+        elif sequences.has_segment(value) and type(key) is not slice:
+            calls.callee(value.pop)(key)
         else:
             calls.callee(operator.delitem)(value, key)
 
@@ -358,13 +368,13 @@ def subscripted(value: Any) -> Any:
     return proxy
 
 
-class _Stepped:
+class Stepped:
     """An iterator whose `__next__` is the user's."""
 
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator
 
-    def __iter__(self) -> "_Stepped":
+    def __iter__(self) -> "Stepped":
         return self
 
     def __next__(self) -> Any:
@@ -375,10 +385,10 @@ def iterable(value: Any) -> Any:
     session = local.session
     if session is None or not (session.sees_tensors or type(value) is sequences.Range):
         return value
-    if type(value) is not _Stepped and (method := in_python(value, "__iter__")):
+    if type(value) is not Stepped and (method := in_python(value, "__iter__")):
         value = made(method())
         if in_python(value, "__next__"):
-            return _Stepped(value)
+            return Stepped(value)
     return sequences.iterable(value)
 
 

@@ -24,7 +24,7 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
-from stagelift.staging import api, calls, iterables, policy, protocols
+from stagelift.staging import api, calls, generators, iterables, policy, protocols
 from stagelift.staging.policy import Owner
 
 _ONLY_KEEP = frozenset({"append", "__init__"})  # these neither call nor advance their arguments
@@ -152,7 +152,7 @@ def _for_framework(value: Any) -> Any:
         return value.operand()
     if kind is forms.Segment and not (value.grows or current().backend.takes_segments):
         value.used_whole()
-    if kind is iterables.Visitor:
+    if kind is generators.Visitor:
         return list(value)
     if is_users_function(value):
         return api.convert(value)
