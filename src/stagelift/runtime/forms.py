@@ -73,6 +73,14 @@ Form = Same | Scalar | Array | Node | Options | Run
 NOTHING = Same(ABSENT)
 
 
+def used_whole(*_: object) -> NoReturn:
+    raise refuse(
+        "a list whose length depends on a traced value is used where the shape of the result "
+        "would depend on data",
+        "use `len`, indexing, `sum` or a loop over it, or fill an array of a fixed size.",
+    )
+
+
 class Segment(Staged):
     """Stands in a list for a traced number of elements, stacked leaf by leaf in `buffers`."""
 
@@ -84,13 +92,6 @@ class Segment(Staged):
     @property
     def grows(self) -> bool:
         return bool(self.capacity == math.inf)
-
-    def used_whole(self, *_: object) -> NoReturn:
-        raise refuse(
-            "a list whose length depends on a traced value is used where the shape of the result "
-            "would depend on data",
-            "use `len`, indexing, `sum` or a loop over it, or fill an array of a fixed size.",
-        )
 
     __bool__ = __iter__ = __eq__ = __lt__ = __add__ = __radd__ = __mul__ = __rmul__ = used_whole
     __array__ = __jax_array__ = __getitem__ = used_whole

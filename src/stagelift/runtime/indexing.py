@@ -84,7 +84,7 @@ def reader(items: Sequence[Any]) -> Callable[[Any], Any]:
             stacked = None
         if stacked is None:
             if whole:
-                next(item for item in items if type(item) is forms.Segment).used_whole()
+                forms.used_whole()
             return _choice([(branching.truth(index == i), item) for i, item in enumerate(items)])
         return growing.element(stacked, numbers.tensor_of(index, int))
 
@@ -233,7 +233,7 @@ def window(start: Any, size: Any) -> slice:
 
 def _from_growing(items: list[Any], key: Any) -> Any:
     if type(key) is slice:  # `prelude.sliced` takes any other slice of a plain list.
-        return items[:] if key == slice(None) else forms.Segment.used_whole(items)
+        return items[:] if key == slice(None) else forms.used_whole()
     if type(key) is int and -len(items) <= key < len(items):
         if not sequences.has_segment(items[: key + 1] if key >= 0 else items[key:]):
             return items[key]
@@ -273,7 +273,7 @@ def setitem(container: Any, key: Any, value: Any) -> None:
 
 def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     if type(key) is slice:
-        forms.Segment.used_whole(items)
+        forms.used_whole()
     index = _position(key, sequences.length(items), "list assignment")
     stacked, backend = layout.stack([*items, value]), current().backend
     last = (numbers.Number(stacked.length, int) - 1).tensor

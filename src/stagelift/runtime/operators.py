@@ -79,7 +79,7 @@ def equal(left: Any, right: Any) -> Any:
     if type(left) not in (list, tuple) or type(left) is not type(right):
         return left == right
     if sequences.has_segment(left) or sequences.has_segment(right):
-        forms.Segment.used_whole(left)
+        forms.used_whole()
     if len(left) != len(right):
         return False
     unequal = (negate(_matches(a, b)) for a, b in zip(left, right, strict=True))

@@ -372,7 +372,7 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
         if name == "pop" and arguments in ((), (-1,)):
             return indexing.pop(receiver)
         if name not in ("pop", "insert", "remove", "reverse"):
-            forms.Segment.used_whole(receiver)
+            forms.used_whole()
         return calls.converted(getattr(prelude, name))(receiver, *arguments)
     elif name in ("insert", "pop") and type(receiver) is list and arguments:
         if is_staged(arguments[0]):

@@ -103,7 +103,7 @@ def _matches(frame: "Interpreter", pattern: Any, value: Any) -> Any:
         found = choices.dispatch(value, lambda v: numbers.from_test(_matches(frame, pattern, v)))
         return numbers.test_of(found)
     if sequences.has_segment(value):
-        forms.Segment.used_whole(value)
+        forms.used_whole()
     children = [*pattern.patterns, *getattr(pattern, "kwd_patterns", ())]
     if type(value) is numbers.Number and type(pattern) is ast.MatchClass:
         fits = inspections.isinstance_(value, frame.value(pattern.cls))

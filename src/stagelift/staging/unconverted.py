@@ -68,8 +68,8 @@ def call_as_is(
     if (twin := policy.python_twin(function)) and host.holds_staged(given, calls.NEARBY):
         return calls.converted(twin)(*arguments, **options)
     if owner is Owner.EXCLUDED and session.interpret_all and _reads_lists(function):
-        for items in filter(sequences.has_segment, given):
-            forms.Segment.used_whole(items)
+        if any(map(sequences.has_segment, given)):
+            forms.used_whole()
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
     if getattr(function, "__name__", "") in ("is_tensor", "isscalar") and len(given) == 1:
@@ -106,7 +106,7 @@ def _is_array(question: Callable[[Any], bool], value: Any) -> Any:
 
 def _walk_tree(function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Promoted numbers stay what they are, on their way to the user's function and back."""
-    _mapped(arguments, lambda leaf: leaf.used_whole() if type(leaf) is forms.Segment else leaf)
+    _mapped(arguments, lambda leaf: forms.used_whole() if type(leaf) is forms.Segment else leaf)
     if arguments and ("map" in function.__name__ or "reduce" in function.__name__):
         arguments = calls.lazily(arguments[0]), *arguments[1:]
     return function(*arguments, **options)
@@ -151,7 +151,7 @@ def _for_framework(value: Any) -> Any:
     if kind is numbers.Number:
         return value.operand()
     if kind is forms.Segment and not (value.grows or current().backend.takes_segments):
-        value.used_whole()
+        forms.used_whole()
     if kind is generators.Visitor:
         return list(value)
     if is_users_function(value):

@@ -87,7 +87,7 @@ def _with_stand_ins(function: Any, arguments: Sequence[Any], options: dict[str, 
     leaves = _leaves((*arguments, *options.values()))
     for leaf in leaves:
         if type(leaf) is forms.Segment:
-            leaf.used_whole()
+            forms.used_whole()
     if not any(map(tensors.is_adaptable, leaves)):
         return _plainly(function, arguments, options)
     if function is tf.constant:

@@ -78,7 +78,7 @@ def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[st
     whole = layout.stack(next(filter(sequences.has_segment, (*arguments, *options.values()))))
     is_flat = type(whole.element) in (forms.Array, forms.Scalar)
     if name not in ("stack", "cat", "concat", "tensor") or not is_flat or not arguments:
-        whole.used_whole()
+        forms.used_whole()
     count = subscripts.as_symbol(numbers.Number(whole.length, int, (0, whole.capacity)))
     private.assume(count <= whole.capacity)
     if name != "tensor":
