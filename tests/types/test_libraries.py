@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import stagelift
@@ -103,3 +104,44 @@ def test_from_a_file(source, tmp_path):
 def test_from_live_objects(source):
     module = load(source)
     assert_verdicts(source, stagelift.explain(module.f, *module.examples))
+
+
+def test_a_loop_that_takes_attributes_of_a_library_settles():
+    arms = "".join(f"        if n == {i}: part = part.a{i}\n" for i in range(8))
+    source = f"import os\ndef f(n):\n    part = os\n    while n:\n{arms}    return part\n"
+    report = stagelift.explain(load(source).f, 3)
+    assert report.type_of("part", len(source.splitlines())).verdict == "unknown"
+
+
+FORWARDING = """
+import functools
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **options):
+        options["calls"] = 1
+        return function(*args, **options)
+    return wrapper
+
+@logged
+@logged
+def f(x, mask=None, train=False, scale=1, calls=0):
+    if mask.any(): pass  # staged
+    if train: pass  # python
+    if scale > calls: pass  # python
+"""
+
+
+def test_keywords_keep_their_types_through_decorators():
+    x = np.ones(3)
+    assert_verdicts(FORWARDING, stagelift.explain(load(FORWARDING).f, x, mask=x, train=True))
+
+
+@pytest.mark.slow
+def test_the_options_of_a_hugging_face_model_are_python():
+    from tests.editing.support import small_distilbert
+
+    model = small_distilbert()
+    report = stagelift.explain(model, np.ones((1, 4), int))
+    verdicts = [site.verdict for site in report.listings[0].sites if site.kind == "if"]
+    assert verdicts and set(verdicts) == {"python"}

@@ -25,13 +25,14 @@ from stagelift.analysis.types.lattice import (
 )
 from stagelift.analysis.types.program import Function
 
+_MAX_OWNERS = 16  # A loop that takes several attributes would multiply a library's names.
 _REPLACING = ("_replace", "replace")  # of named tuples, and of the dataclasses of Flax and Chex
 
 
 def get(context: Context, owner: Type, name: str) -> Type:
-    value = NEVER
+    value, is_crowded = NEVER, len(owner.atoms) > _MAX_OWNERS
     for atom in owner.atoms:
-        value |= _get(context, atom, name)
+        value |= ANYTHING if is_crowded and isinstance(atom, Library) else _get(context, atom, name)
     if name in catalog.METADATA and all(type(a) is Tensor for a in owner.atoms):
         return value
     why = value.why if value.why and value.tensors else owner.why

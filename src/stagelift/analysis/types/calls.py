@@ -38,7 +38,7 @@ from stagelift.analysis.types.program import Function
 
 YIELDS = "<yields>"
 MAX_WRAPPERS = 12  # of partials and transforms around each other, which a loop can make endless
-_ANY_ARGUMENTS = Arguments(more=ANYTHING, more_keywords=ANYTHING)
+_ANY_ARGUMENTS = Arguments(more=ANYTHING, unpacked={None: ANYTHING})
 
 
 def call(context: Context, callee: Type, arguments: Arguments, fresh: Box | None = None) -> Type:
@@ -162,18 +162,18 @@ def _bind(context: Context, function: Function, arguments: Arguments) -> dict[st
     assert isinstance(node, FunctionNode)
     signature, tracing, bound = node.args, arguments.tracing, {}
     positional, keywords = [*signature.posonlyargs, *signature.args], dict(arguments.keywords)
+    unpacked, first_named = dict(arguments.unpacked), len(signature.posonlyargs)
     for position, parameter in enumerate([*positional, *signature.kwonlyargs]):
         name, by_position = parameter.arg, position < len(positional)
         value: Type | None
         if by_position and position < len(arguments.positional):
             value = arguments.positional[position]
-        elif name in keywords and position >= len(signature.posonlyargs):
+        elif name in keywords and position >= first_named:
             value = keywords.pop(name)
-        elif (by_position and arguments.more) or arguments.more_keywords:
-            value = (by_position and arguments.more) or NEVER
-            value |= arguments.more_keywords or NEVER
         else:
-            value = None
+            sources = [arguments.more if by_position else None, unpacked.get(None)]
+            sources.append(unpacked.pop(name, None) if position >= first_named else None)
+            value = union(filter(None, sources)) if any(sources) else None
         default = function.defaults[name].read(context.frame) if name in function.defaults else None
         traced = tracing and tracing.traces(arguments, position if by_position else None, name)
         if value is None and arguments.assumed is not None:
@@ -208,8 +208,9 @@ def _bind(context: Context, function: Function, arguments: Arguments) -> dict[st
         box = context.new("dict", function)
         for name, value in keywords.items():
             sequences.add_entry(context, box, of(Plain("str", name)), value)
-        if arguments.more_keywords or unknown_extras:
-            sequences.add_entry(context, box, STR, arguments.more_keywords or ANYTHING)
+        for key, value in [*unpacked.items(), *[(None, ANYTHING)] * unknown_extras]:
+            box.keys.add(STR)
+            context.fill(box, key, value)
         bound[signature.kwarg.arg] = of(box)
     return bound
 

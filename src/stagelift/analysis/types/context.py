@@ -22,10 +22,15 @@ class Arguments:
     positional: list[Type] = field(default_factory=list)
     keywords: dict[str, Type] = field(default_factory=dict)
     more: Type | None = None  # of `*items`, where their number is not known
-    more_keywords: Type | None = None
+    # What `**items` may pass under each name, and under None what it may under any.
+    unpacked: dict[Hashable, Type] = field(default_factory=dict)
     assumed: Type | None = None  # for parameters with no argument, default or annotation
     cautious: bool = False  # assumes it only of those that are used as arrays
     tracing: "Tracing | None" = None  # of the transform that the call goes through
+
+    @property
+    def more_keywords(self) -> Type | None:
+        return union(self.unpacked.values()) if self.unpacked else None
 
     def all(self) -> list[Type]:
         unpacked = [part for part in (self.more, self.more_keywords) if part is not None]

@@ -252,9 +252,7 @@ class Evaluator(Context):
                 arguments.keywords[keyword.arg] = value
             else:
                 self.node = keyword
-                values = sequences.get_item(self, value, STR)
-                if values.atoms:
-                    arguments.more_keywords = values | (arguments.more_keywords or NEVER)
+                sequences.unpack_keywords(self, value, arguments)
         self.node = node
         self.frame.guards[node] = self.guard
         self.frame.callees.pop(node, None)

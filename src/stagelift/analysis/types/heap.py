@@ -33,8 +33,11 @@ class Cell:
         grown = self.type | type_
         if grown is not self.type:
             self.type = grown
-            for reader in self.readers:
-                reader.invalidate()
+            self.wake()
+
+    def wake(self) -> None:
+        for reader in self.readers:
+            reader.invalidate()
 
 
 SEQUENCES = frozenset({"list", "tuple", "set", "deque", "range", "view", "iterator"})
@@ -54,6 +57,7 @@ class Box(Atom):
         self.rest = Cell()  # what may be under any key
         self.every = Cell()  # the fields and the rest together
         self.keys = Cell()
+        self._listed = Cell()  # read by whoever must hear of a new field
         self.size = Cell()  # the cause of its length
         self.driver = Cell()  # the cause of a loop over it, such as the array that it walks
         self.length: int | None = None
@@ -73,6 +77,7 @@ class Box(Atom):
         try:
             return self.fields[key]
         except KeyError:
+            self._listed.wake()
             return self.fields.setdefault(key, Cell(self.seed(key) if self.seed else NEVER))
 
     def get(self, reader: Reader, key: Hashable = None) -> Type:
@@ -80,6 +85,11 @@ class Box(Atom):
         if key is None:
             return self.every.read(reader)
         return self.field(key).read(reader) | self.rest.read(reader)
+
+    def entries(self, reader: Reader) -> dict[Hashable, Type]:
+        """The value under each key, and under None what may be under any."""
+        self._listed.read(reader)
+        return {key: cell.read(reader) for key, cell in [(None, self.rest), *self.fields.items()]}
 
     def put(self, key: Hashable, value: Type) -> None:
         (self.rest if key is None else self.field(key)).add(value)

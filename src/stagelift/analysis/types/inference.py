@@ -253,9 +253,10 @@ def infer(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> 
     given.keywords = {
         name: lifter.lift(value, is_argument=True) for name, value in keywords.items()
     }
+    is_compiled = any(box.transform and box.transform.traces for box in boxes(callee))
     if layers := boxes(callee, "list"):  # a `Sequential`, whose own `forward` is the function
         callee = of(Method(layers[0], root))
-    elif boxes(callee, "transform") and getattr(root.code.node, "decorator_list", None):
+    elif is_compiled and getattr(root.code.node, "decorator_list", None):
         # A compiled function does not tell which arguments are static, but its decorator does.
         decorated = Cell()
         analysis.run(root, lambda e: decorated.add(e.decorate(root.code.node, of(root))), "eager")

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import types
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -25,7 +26,7 @@ from stagelift.analysis.types.lattice import (
 )
 from stagelift.analysis.types.names import builtin, imported, literal
 from stagelift.analysis.types.program import Function, Program, Unit
-from stagelift.analysis.types.transforms import Transform
+from stagelift.analysis.types.transforms import PASSING_ON, Transform
 from stagelift.errors import SourceError
 from stagelift.source import source_of
 from stagelift.source.closures import cells_of, contents, defaults_of
@@ -37,7 +38,7 @@ _CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
 _DESCRIBED = frozenset({
     *catalog.FRAMEWORKS, "numpy", "stagelift", "builtins", "abc", "collections", "contextlib",
     "copy", "dataclasses", "enum", "functools", "itertools", "logging", "math", "operator", "re",
-    "typing", "warnings", "json", "pathlib", "io", "sys", *catalog.IMPURE,
+    "typing", "warnings", "json", "pathlib", "io", "sys", "inspect", "importlib", *catalog.IMPURE,
 })  # fmt: skip
 _ALIASES = {"_operator": "operator", "_functools": "functools", "posix": "os", "_random": "random"}
 
@@ -193,6 +194,14 @@ class Lifter:
         module = function.__globals__.get("__name__")
         if _root(module) in _DESCRIBED:
             return self._wrapping(function) or _library(module, function.__name__)
+        code, inner = function.__code__, unwrap(function)
+        is_installed = f"-packages{os.sep}" in code.co_filename
+        if (
+            is_installed
+            and code.co_flags & inspect.CO_VARKEYWORDS
+            and _is(inner, types.FunctionType)
+        ):
+            return self._transformed(PASSING_ON, self.lift(inner))
         try:
             return of(self.function(function))
         except SourceError:
@@ -246,9 +255,13 @@ class Lifter:
         framework = frameworks.framework_of(module)
         if not framework or (_is(wrapper, types.FunctionType) and _root(module) != "jax"):
             return lifted
+        return self._transformed(Transform("wrapper", framework, traces=True, static=None), lifted)
+
+    @staticmethod
+    def _transformed(transform: Transform, function: Type) -> Type:
         box = Box("transform")
-        box.transform = Transform("wrapper", framework, traces=True, static=None)
-        box.put(0, lifted)
+        box.transform = transform
+        box.put(0, function)
         return of(box)
 
     def _wrapper(self, kind: str, /, *parts: Any, **keywords: Any) -> Type:

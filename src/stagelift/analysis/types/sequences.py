@@ -1,5 +1,6 @@
 """Iteration, indexing, and the methods of the built-in containers."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from stagelift.analysis.types import attributes, calls, frameworks
@@ -163,11 +164,10 @@ def copy_entries(context: Context, source: Type, box: Box, changes: bool = False
     """Put the entries of a mapping, or of a sequence of pairs, in the dict `box`."""
     frame, cause = context.frame, source.choice | (context.guard_for(box) if changes else NEVER)
     for other in boxes(source, "dict"):
-        other.get(frame)  # to hear of new fields
         box.keys.add(other.keys.read(frame).under(cause))
         box.size.add(other.size.read(frame) | cause)
-        for key, cell in [(None, other.rest), *other.fields.items()]:
-            context.fill(box, key, cell.read(frame).under(cause))
+        for key, value in other.entries(frame).items():
+            context.fill(box, key, value.under(cause))
     others = source.having(source.atoms.difference(boxes(source, "dict")))
     if others.atoms:
         walk = iterate(context, others)
@@ -177,6 +177,19 @@ def copy_entries(context: Context, source: Type, box: Box, changes: bool = False
         box.keys.add(key.under(cause))
         box.size.add(context.staged(walk.size | cause))
         context.fill(box, None, value.under(cause))
+
+
+def unpack_keywords(context: Context, mapping: Type, arguments: Arguments) -> None:
+    """Add what `**mapping` may pass."""
+    dicts = boxes(mapping, "dict")
+    others = get_item(context, mapping.having(mapping.atoms.difference(dicts)), STR)
+    entries: list[tuple[Hashable, Type]] = [(None, others)]
+    for box in dicts:
+        cause = box.size.read(context.frame) | mapping.choice
+        entries += ((key, value.under(cause)) for key, value in box.entries(context.frame).items())
+    for key, value in entries:
+        if value.atoms:
+            arguments.unpacked[key] = arguments.unpacked.get(key, NEVER) | value
 
 
 def extend(context: Context, box: Box, items: Type, cause: Type) -> None:

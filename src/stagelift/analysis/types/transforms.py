@@ -14,6 +14,7 @@ from stagelift.analysis.types.lattice import (
     NEVER,
     NONE,
     NUMBERS,
+    OBJECT,
     Array,
     Atom,
     Library,
@@ -62,6 +63,10 @@ class Transform:
         if atom is ANY or (isinstance(atom, Box) and atom.kind in CONTAINERS and not atom.cls):
             return Tensor(self.framework, True, tree=True)
         return ANY if isinstance(atom, Box) and atom.cls and atom.cls.record else atom
+
+
+# An installed package's decorator, which is taken to add only Python values to the arguments.
+PASSING_ON = Transform("decorator")
 
 
 class Tracing(NamedTuple):
@@ -198,6 +203,9 @@ def call(context: Context, box: Box, arguments: Arguments) -> Type:
         context.program.converted.add(box)
     elif transform.mode and (outer, transform.mode) != ("traced", "mapped"):
         context.mode = transform.mode
+    if transform is PASSING_ON and arguments.assumed is None:
+        added = arguments.unpacked.get(None, NEVER) | OBJECT
+        arguments = replace(arguments, unpacked=arguments.unpacked | {None: added})
     if transform.traces and arguments.tracing is None:
         tracing = Tracing(transform, len(arguments.positional), frozenset(arguments.keywords))
         arguments = replace(arguments, tracing=tracing)
