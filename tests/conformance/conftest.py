@@ -14,3 +14,10 @@ def target(request):
 def agrees(target):
     """`@agrees(input, ...)` checks a program against eager, on one input after another."""
     return lambda *inputs: lambda program: assert_agrees(target, program, *inputs)
+
+
+@pytest.fixture
+def host(target):
+    if not target.calls_host:
+        pytest.skip("this target cannot call the host")
+    return target

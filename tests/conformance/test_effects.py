@@ -4,19 +4,13 @@ import contextlib
 import logging
 import random
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import stagelift
 from tests.targets import outcome, stage
-
-
-@pytest.fixture
-def host(target):
-    if not target.calls_host:
-        pytest.skip("this target cannot call Python")
-    return target
 
 
 def test_prints(host, agrees):
@@ -224,3 +218,14 @@ def test_a_loop_that_only_a_traced_error_ends(target):
     graph = stage(target, program, (-1.0,))
     assert outcome(target, graph, (-1.0,)).values == [-1.0]
     assert outcome(target, graph, (9.0,)).error is not None
+
+
+def test_an_object_prints_as_it_was(agrees, host):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        state = SimpleNamespace(seen=[1], step=0)
+        if x > 0:
+            print(state)
+        state.seen.append(2)
+        state.step = 1
+        return x

@@ -193,10 +193,7 @@ def announcing():
 
 
 @pytest.mark.parametrize("manager", [Announcing, announcing])
-def test_exit_prints_on_the_way_to_an_error(agrees, target, manager):
-    if not target.calls_host:
-        pytest.skip("prints cannot be staged")
-
+def test_exit_prints_on_the_way_to_an_error(agrees, host, manager):
     @agrees(1, 5)
     def program(xp, n):
         print(int(n))

@@ -4,8 +4,6 @@ import itertools
 import math
 import statistics
 
-import pytest
-
 ROWS = [3.0, -1.0, 4.0, 9.0], [-2.0, 7.0, 1.0, -8.0], [-1.0, -2.0, -3.0, -4.0]
 
 
@@ -30,10 +28,7 @@ def doublings(x):
         yield x
 
 
-def test_the_two_bodies_take_turns(target, agrees):
-    if not target.calls_host:
-        pytest.skip("it cannot print")
-
+def test_the_two_bodies_take_turns(agrees, host):
     def noisy(xs):
         for x in xs:
             if x > 0:

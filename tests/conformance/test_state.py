@@ -309,3 +309,41 @@ def test_cached_function(agrees):
         while x > 1:
             x, n = x * halved(1), n + 1
         return x, halved(n)
+
+
+def test_a_cached_function_gives_its_one_object_in_a_branch(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        registry = functools.cache(lambda: {"hits": 0})
+        if x > 0:
+            registry()["hits"] += 1
+        return registry()["hits"]
+
+
+def test_a_method_is_replaced_on_some_paths(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        class Scale:
+            def of(self, value):
+                return value
+
+        if x > 0:
+            Scale.of = lambda self, value: value * 3
+        return Scale().of(x)
+
+
+def test_two_buffers_swap_and_are_returned(agrees):
+    @agrees(0, 1, 4)
+    def _(xp, n):
+        old, new = [0, 1], [0, 0]
+        for _ in range(n):
+            new[0], new[1] = old[1], old[0] + old[1]
+            old, new = new, old
+        return old
+
+
+def test_dicts_with_their_keys_in_two_orders(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        parts = {"a": x, "b": 2 * x} if x > 0 else {"b": 3 * x, "a": 4 * x}
+        return parts, next(iter(parts.values()))

@@ -99,10 +99,7 @@ def test_an_int_or_a_float(agrees):
         return kinds, size is True, type(doubled + 0.0) is float, (5, 6, 7)[size]
 
 
-def test_printing_shows_the_type_of_the_path(target, agrees):
-    if not target.calls_host:
-        pytest.skip("it cannot print")
-
+def test_printing_shows_the_type_of_the_path(agrees, host):
     @agrees((1.0, 0), (-1.0, 1), (-1.0, 2))
     def _(xp, x, i):
         size, total = 1, 0

@@ -1,6 +1,7 @@
 """What cannot be staged is refused at the user's line, with the cause and a remedy."""
 
 import collections
+import decimal
 import importlib.util
 import io
 import itertools
@@ -66,6 +67,32 @@ def carried_numpy_array_changed_in_place(x):
         x, last = x - 1, last + x
     last *= 2  # here
     return first
+
+
+@refused("changes the list")
+def list_shrinks_under_its_loop(x):
+    items, total = [1, 2, 3], 0
+    for item in items:  # here
+        total += item
+        if x > 0:
+            items.pop()
+    return total
+
+
+@refused("`prec`", "native code")
+def native_attribute_is_set(x):
+    context = decimal.Context()
+    if x > 0:
+        context.prec = 2  # here
+    return context.prec
+
+
+@refused("`exec`")
+def exec_in_a_branch(x):
+    names = {"a": 0}
+    if x > 0:
+        exec("a = 1", names)  # here
+    return names["a"]
 
 
 @refused("`path`", "before a trip")

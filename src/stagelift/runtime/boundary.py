@@ -1,5 +1,6 @@
 """Where converted code meets code that is not: stand-ins become plain tensors there."""
 
+import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -273,6 +274,9 @@ class Settler:
         valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
         if self.strict and all(numbers.kind_of(value) for _, value in options):  # as of an IntEnum
             return self.settle(choices.dispatch(choice, lambda value: value + 0), label)
+        if self.strict and len(options) > 1 and {type(v) for _, v in options} in ({list}, {dict}):
+            copy = functools.partial(_copy_like, options[0][1])
+            return self.settle(choices.dispatch(choice, copy), label)
         if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
             valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued
         if len(valued) != 1:
@@ -289,6 +293,15 @@ class Settler:
         error = ValueError(f"{label} has no array to give on the path taken")
         failures.fail_if(others, error, origin.location)
         return self.settle(valued[0][1], label)
+
+
+def _copy_like(first: Any, value: Any) -> Any:
+    """A new list, or a new dict with its keys in one order, which merges with its like."""
+    same_keys = type(value) is dict and value.keys() == first.keys()
+    result = {key: value[key] for key in first} if same_keys else value.copy()
+    if (journal := current().journal) is not None:
+        journal.born[id(result)] = result
+    return result
 
 
 def _checked(region: Region, result: Any) -> Any:

@@ -274,6 +274,8 @@ class Joiner:
                 return self._lists(a, b, first)
             if a.parts.key == b.parts.key and len(a.children) == len(b.children):
                 return self._node(a, b, first, self._children(a, b, len(a.children)))
+            if _is_reordered(a, b):
+                return None
         data = all(isinstance(form, Scalar | Array) or _is_collection(form) for form in (a, b))
         if data and not self.loose:
             raise Mismatch(a, b)
@@ -404,6 +406,13 @@ def _holds(spec: Spec, number: Scalar) -> bool:
     info = np.iinfo(spec.dtype)
     wide = info.max >= numbers.int_limit()
     return wide or bool(info.min <= number.bounds[0] and number.bounds[1] <= info.max)
+
+
+def _is_reordered(a: Node, b: Node) -> bool:
+    keys: Any = a.parts.key, b.parts.key
+    are_dicts = all(getattr(key, "kind", None) is dict for key in keys)
+    held = Content in (type(a.value), type(b.value))  # One dict cannot be a choice of two.
+    return are_dicts and not held and set(keys[0].names) == set(keys[1].names)
 
 
 def _is_collection(form: Form) -> bool:

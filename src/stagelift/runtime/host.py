@@ -26,6 +26,7 @@ from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
 from stagelift.runtime.session import Staged, current, local, refuse
 
 Finish = Callable[[Iterator[Any]], Any]
+_SHOWN_DEPTH = 6  # to which printed objects are copied
 _TRANSPARENT_ITERATORS: set[type] = {enumerate, zip, map, filter, reversed}
 _TRANSPARENT_ITERATORS |= {type(iter([])), type(iter(())), type(reversed([]))}
 
@@ -88,7 +89,7 @@ def to_host(value: Any, shown: bool = True) -> tuple[Tensors, Callable[[list[Any
     return tensors, lambda arrays: finish(iter(arrays))
 
 
-def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
+def _plan(value: Any, tensors: Tensors, shown: bool, depth: int = 0) -> Finish:
     backend, kind = current().backend, type(value)
     if kind is numbers.Number:
         return _plan_number(value.tensor, value.types, value.rank, tensors)
@@ -111,11 +112,18 @@ def _plan(value: Any, tensors: Tensors, shown: bool) -> Finish:
         return lambda arrays: (pair := both(arrays))[1][: pair[0]]
     # Plain lists and dicts are rebuilt too, since they may change before the graph runs.
     copied = kind in (list, dict, tuple, set) or holds_staged(value)
+    copied = copied or (shown and depth < _SHOWN_DEPTH and _shows_state(kind))
     if not copied or (parts := containers.split(value, finish_text=True)) is None:
         fixed = value.copy() if isinstance(value, np.ndarray | set) else value
         return lambda arrays: fixed
-    plans = [_plan(child, tensors, shown) for child in parts.children]
+    plans = [_plan(child, tensors, shown, depth + 1) for child in parts.children]
     return lambda arrays: parts.rebuild([plan(arrays) for plan in plans])
+
+
+def _shows_state(kind: Any) -> bool:
+    """Whether an object's text depends on what it holds, and a copy of it is harmless."""
+    has_text = kind.__repr__ is not object.__repr__ or kind.__str__ is not object.__str__
+    return has_text and not hasattr(kind, "write") and not hasattr(kind, "__del__")
 
 
 def _plan_number(tensor: Tensor, types: tuple[type, ...], rank: Any, tensors: Tensors) -> Finish:

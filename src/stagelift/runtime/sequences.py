@@ -307,6 +307,15 @@ def _may_advance(iterator: Any, journal: Journal | None) -> bool:
     return _may_advance(iterator, journal.outer)
 
 
+def lists_under(iterator: Any) -> list[Any]:
+    kinds = type(iter([])), type(reversed([]))
+    return [part.__reduce__()[1][0] for part in sources(iterator) if type(part) in kinds]
+
+
+def list_changed() -> Exception:
+    return refuse("a staged region changes the list that a loop runs over", "loop over a copy.")
+
+
 def unchanged(cursor: Cursor) -> Callable[[], None]:
     """A check that the lists under `cursor` still hold what they hold now."""
     before = [tuple(whole) for whole in cursor.lists]
@@ -314,8 +323,6 @@ def unchanged(cursor: Cursor) -> Callable[[], None]:
     def check() -> None:
         for whole, old in zip(cursor.lists, before, strict=True):
             if len(whole) != len(old) or not all(map(operator.is_, whole, old)):
-                raise refuse(
-                    "a staged loop changes the list that it runs over", "loop over a copy."
-                )
+                raise list_changed()
 
     return check

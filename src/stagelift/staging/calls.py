@@ -180,9 +180,14 @@ def _resolve(function: Any, unused: bool) -> Any:
 
 
 def _call_cached(cached: Any, /, *arguments: Any, **options: Any) -> Any:
-    """A traced value is no key, and a region's result must not outlive it in the cache."""
-    bypass = current().journal is not None or host.holds_staged((arguments, options), NEARBY)
-    return (callee(cached.__wrapped__) if bypass else cached)(*arguments, **options)
+    """A traced value is no key, and a region's tensors must not outlive it in the cache."""
+    in_region = current().journal is not None
+    if host.holds_staged((arguments, options, in_region and cached.__wrapped__), NEARBY):
+        return callee(cached.__wrapped__)(*arguments, **options)
+    misses, result = cached.cache_info().misses, cached(*arguments, **options)
+    if in_region and cached.cache_info().misses > misses and host.holds_staged(result, NEARBY):
+        cached.cache_clear()
+    return result
 
 
 def _by_receiver(method: Any) -> Any:

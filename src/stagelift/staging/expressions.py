@@ -373,6 +373,8 @@ class Rewriter:
         place, first = at(node), self.plan.first_parameter
         self.names.append(name)
         call = changed(self.inside(changed(node, func=ast.Constant(None))), func=node.func)
+        if name == "exec":
+            call.func = hook("outside_regions", node, node.func)
         if name == "super" and not node.args and first and "__class__" in self.plan.free:
             self.names += ["__class__", first]
             if self.in_leaf or self._thunks:

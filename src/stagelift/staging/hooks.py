@@ -174,6 +174,15 @@ def without_ours(function: Any, found: Any, frame: Any) -> Any:
     return names
 
 
+def outside_regions(function: Any) -> Any:
+    if function is exec and local.session is not None and local.session.journal is not None:
+        raise refuse(
+            "`exec` in a staged region may write to anything, and has no source to convert",
+            "call it before the staged code, or through `stagelift.host_call`.",
+        )
+    return function
+
+
 def namespaces(frame: Any) -> tuple[Any, Any]:
     return frame.globals, frame.locals()
 

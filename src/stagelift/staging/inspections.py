@@ -44,9 +44,9 @@ def _bool(value: Any) -> Any:
     return numbers.from_test(protocols.truth(value))
 
 
-@overrides(callable)
-def _callable(value: Any) -> Any:
-    return iterables.on_each(value, callable)
+@overrides(callable, id)
+def _of_each(original: Any, value: Any) -> Any:
+    return iterables.on_each(value, original)
 
 
 @overrides(abs)
@@ -173,11 +173,16 @@ def _math(original: Any, *arguments: Any) -> Any:
     return tables.exactly(original, arguments, staged, False)
 
 
+def _setitem(container: Any, key: Any, value: Any) -> None:
+    protocols.target(container)[key] = value
+
+
 def _print(*values: Any, **options: Any) -> None:
     failures.unless_raised(lambda: effects.print_(*values, **options))
 
 
 OVERRIDES |= {len: _length, isinstance: isinstance_, builtins.print: _print}
 OVERRIDES |= {operator.getitem: lambda container, key: protocols.getitem(container, key)}
+OVERRIDES |= {operator.setitem: _setitem}
 OVERRIDES |= {operator.not_: operators.not_, operator.truth: operators.as_bool}
 OVERRIDES |= {operator.is_: operators.is_, operator.is_not: operators.is_not}

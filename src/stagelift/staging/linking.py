@@ -17,7 +17,7 @@ _MODULES = {
     "stagelift.staging.generators": "Visitor expression visited",
     "stagelift.staging.handlers": "Managed",
     "stagelift.staging.hooks": "assign before_loop before_try decided delegated is_finishing "
-    "iterate namespaces ours spread_out staged subject test watch without_ours",
+    "iterate namespaces ours outside_regions spread_out staged subject test watch without_ours",
     "stagelift.staging.interpreter": "interpret resume",
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",

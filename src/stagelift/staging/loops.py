@@ -287,8 +287,9 @@ class For(_Statement):
         return self._go_on(iterator, go)
 
     def _go_on(self, iterator: Any, go: Any) -> None:
+        lists = sequences.lists_under(iterator)
         while go is True:
-            if (item := next(iterator, _END)) is _END:
+            if (item := self._next(iterator, lists)) is _END:
                 return
             self.trips += 1
             go = self._trip(item)
@@ -301,6 +302,11 @@ class For(_Statement):
         elif not (cursor and self._pays(cursor) and self.attempt(lambda: self._stage(cursor, go))):
             self._unroll(iterator, cursor is not None)
         self._spoil(iterator)
+
+    def _next(self, iterator: Any, lists: list[Any]) -> Any:
+        if self.session.interpret_all and any(map(sequences.has_segment, lists)):
+            raise sequences.list_changed()
+        return next(iterator, _END)
 
     def _spoil(self, iterator: Any) -> None:
         for source in sequences.sources(iterator):
@@ -401,9 +407,10 @@ class For(_Statement):
     def _unroll(self, iterator: Any, is_finite: bool) -> None:
         frame = self.frame
         is_finite |= hasattr(iterator, "__length_hint__")
+        lists = sequences.lists_under(iterator)
         while (stop := frame.flag(frame.stop)) is not True:
             if stop is False or is_finite:
-                item = next(iterator, _END)
+                item = self._next(iterator, lists)
             else:  # What a generator does on the way to its next item is also guarded.
                 box: list[Any] = []
                 pull = branching.Inert(lambda box=box: box.append(next(iterator, _END)))  # type: ignore[misc]

@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from types import FunctionType, MethodType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
 
 from stagelift.runtime import (
@@ -20,7 +20,7 @@ from stagelift.runtime import (
     sequences,
 )
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, attributes
-from stagelift.runtime.session import Staged, is_staged, local
+from stagelift.runtime.session import Staged, is_staged, local, refuse
 from stagelift.staging import calls, iterables, policy, prelude, unconverted
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -37,7 +37,10 @@ def class_attribute(kind: type, name: str) -> Any:
 
 def special(value: Any, name: str) -> Any:
     """The bound method that Python itself would use for an operator."""
-    found = class_attribute(type(value), name)
+    return _bound_to(value, class_attribute(type(value), name))
+
+
+def _bound_to(value: Any, found: Any) -> Any:
     bind = class_attribute(type(found), "__get__")
     return found if bind is None else bind(found, value, type(value))
 
@@ -220,6 +223,8 @@ def attribute(value: Any, name: str) -> Any:
     if local.session.backend.is_traced(value):
         return local.session.backend.attribute(value, name)
     found = class_attribute(type(value), name)
+    if type(found) is choices.Choice and name not in (attributes(value) or ()):
+        return choices.dispatch(found, partial(_bound_to, value))
     if type(found) is property and type(found.fget) is FunctionType:
         if not calls.is_framework(found.fget):
             try:
@@ -290,8 +295,24 @@ def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
         return calls.callee(accessor)(value, *given)  # type: ignore[no-any-return]
     if found is not None and (setter := _users(found, "__set__" if given else "__delete__")):
         return setter(value, *given)  # type: ignore[no-any-return]
+    if type(found) in (GetSetDescriptorType, MemberDescriptorType):
+        _check_native_field(value, name, found)
     unconverted.touch_state(value)
     return setattr(value, name, new) if given else delattr(value, name)
+
+
+def _check_native_field(value: Any, name: str, field: Any) -> None:
+    session = local.session
+    if session is None or session.journal is None or id(value) in session.journal.born:
+        return
+    is_slot = type(field) is MemberDescriptorType and "__slots__" in vars(field.__objclass__)
+    harmless = isinstance(value, BaseException | FunctionType) or session.backend.is_tensor(value)
+    if not (is_slot or harmless):
+        raise refuse(
+            f"`{name}` of a {type(value).__name__} from outside a staged region is set inside "
+            "it, and native code keeps that attribute",
+            "set it before the staged code, or through `stagelift.host_call`.",
+        )
 
 
 def getitem(container: Any, key: Any) -> Any:
