@@ -377,3 +377,26 @@ def test_an_item_from_the_enclosing_branch_is_popped_on_some_paths(agrees):
             if x > 1:
                 out.pop()
         return sum(out)
+
+
+def test_a_callee_surely_raises_after_a_line_that_may(agrees):
+    def callee(x):
+        at_most(x, 0)
+        return [][1]
+
+    @agrees(-1.0, 1.0)
+    def program(xp, x):
+        try:
+            callee(x)
+            return x + 100
+        except (ValueError, IndexError):
+            return x + 10
+
+
+def test_a_call_makes_a_list_after_a_part_of_its_statement_may_have_raised(agrees):
+    @agrees((-1.0, -2.0), (0.5, 0.0), (2.0, 0.0))
+    def program(xp, x, y):
+        try:
+            return x if at_most(x, 1) > 0 else sorted([x, y])[0]
+        except ValueError:
+            return x + 10

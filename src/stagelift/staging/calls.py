@@ -112,7 +112,9 @@ def callee(function: Any, unused: bool = False) -> Any:
         pass  # These have no effect to guard, and what they give cannot leave a region.
     elif session.catchers or session.raised.get() is not None:
         # The arguments are evaluated after this, and may raise on some paths.
-        return lambda *a, **k: failures.unless_raised(lambda: _callee(function, unused)(*a, **k))
+        return lambda *a, **k: failures.unless_raised(
+            lambda: protocols.made(_callee(function, unused)(*a, **k))
+        )
     return _callee(function, unused)
 
 
