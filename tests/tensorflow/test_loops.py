@@ -266,6 +266,17 @@ def test_extension_type_and_string_state():
         return state.values, state.mask, label
 
 
+def test_a_str_that_a_loop_joins_with_string_tensors():
+    @agrees(["the", "?", "cat"], ["?", "?", "é"])
+    def _(words):
+        line, marks = "> ", ""
+        for word in words[: tf.size(words)]:
+            line += "<unknown> " if word == "?" else word + " "
+            for _ in tf.range(tf.strings.length(word)):
+                marks += "-" if word == "?" else word
+        return tf.strings.join([line, marks])
+
+
 def test_python_numbers_take_the_other_operands_dtype():
     @agrees(np.float64(9.0)[None], np.float64(0.5)[None])
     def _(x):

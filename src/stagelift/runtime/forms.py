@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stagelift.runtime import blurring, choices, containers, numbers
+from stagelift.runtime import blurring, choices, containers, numbers, text
 from stagelift.runtime.backend import Parts, Spec, Tensor
 from stagelift.runtime.journal import ABSENT, IMMUTABLE, UNBOUND, Content, Journal
 from stagelift.runtime.session import Staged, current, refuse
@@ -163,6 +163,14 @@ def expand(form: Form) -> Form:
     return form
 
 
+def as_text(form: Form, other: Form) -> Form:
+    """A `str` that meets a string tensor becomes one, or a loop could lengthen it without end."""
+    is_plain = type(form.value) is str and not text.is_deferred(form.value)
+    if is_plain and isinstance(other, Array) and other.spec.dtype == "string":
+        return Array(form.value, other.spec._replace(shape=()))
+    return form
+
+
 def _is_numeric_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcV"
 
@@ -265,6 +273,8 @@ class Joiner:
             if interchangeable(first.value, second.value):
                 return first
         a, b = self.open(first, second), self.open(second, first)
+        if self.in_loop:
+            a, b = as_text(a, b), as_text(b, a)
         if isinstance(a, Scalar) and isinstance(b, Scalar):
             return self._scalars(a, b, first)
         if isinstance(a, Scalar | Array) and isinstance(b, Scalar | Array):

@@ -160,7 +160,7 @@ def _is_alike(source: "forms.Form", target: "forms.Form") -> bool:
 def _fits(source: "forms.Form", target: "forms.Form") -> bool:
     if type(target) is forms.Same:
         return _is_alike(source, target)
-    a = forms.expand(source)
+    a = forms.as_text(forms.expand(source), target)
     if isinstance(target, forms.Scalar):
         return isinstance(a, forms.Scalar)
     if isinstance(target, forms.Array):

@@ -73,7 +73,9 @@ def _constant(value: Any, spec: Spec) -> Tensor:
     known = private.notes(private.default_graph()).constants
     key = repr(value), spec.dtype
     if key not in known:
-        scalar = b"" if dtype is tf.string else np.asarray(value).astype(dtype.as_numpy_dtype)
+        scalar = (
+            value or "" if dtype is tf.string else np.asarray(value).astype(dtype.as_numpy_dtype)
+        )
         known[key] = tf.constant(scalar, dtype)
     return known[key]
 
