@@ -242,3 +242,39 @@ def test_promoted_numbers_pass_through_tree_functions():
 
     for x in XS:
         assert_same(jax.jit(stagelift.convert(program))(x), program(x))
+
+
+@pytest.mark.parametrize(
+    "decorator",
+    [eqx.filter_grad, eqx.filter_value_and_grad, eqx.filter_jit, eqx.filter_checkpoint]
+    + [eqx.filter_jacfwd, eqx.Partial, lambda f: eqx.filter_jit(eqx.filter_grad(f))]
+    + [nnx.jit, nnx.grad, nnx.remat, jax.grad, jax.checkpoint],
+)
+def test_a_callee_that_a_library_has_decorated(decorator):
+    decorated, converted = decorator(shrink), decorator(stagelift.convert(shrink))
+    staged = jax.jit(stagelift.convert(lambda x: decorated(x) if x > -9 else decorated(-x)))
+    for x in XS:
+        assert_same(staged(x), jax.jit(lambda x: converted(x))(x))
+
+
+@pytest.mark.parametrize("mutable", [False, ["batch_stats"]])
+def test_flax_linen_is_applied_inside_a_loop(mutable):
+    class Plain(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(3)(x)
+            return nn.Dense(3)(jnp.tanh(x) if x.sum() > 0 else x * 0.5)
+
+    model, x = Gated() if mutable else Plain(), jnp.arange(6.0).reshape(2, 3)
+
+    def program(variables, x, trips):
+        for _ in range(trips):
+            x = model.apply(variables, x, mutable=mutable)
+            if mutable:
+                x, changed = x
+                variables = variables | changed
+        return x, variables
+
+    variables, staged = model.init(jax.random.key(0), x), jax.jit(stagelift.convert(program))
+    for given in (x, -x):
+        assert_same(staged(variables, given, 3), program(variables, given, 3))

@@ -184,7 +184,11 @@ def rewrapped(wrapper: FunctionType) -> FunctionType:
     """A decorator's wrapper, around the converted form of the function that it wraps."""
     if "__wrapped__" not in vars(wrapper) or current().backend.excludes(wrapper):
         return wrapper
-    result: FunctionType = _leading_to(inspect.unwrap(wrapper), wrapper, depth=6)
+    root = inspect.unwrap(wrapper)
+    if type(root) is FunctionType and calls.is_framework(root):  # as with Flax's `nnx.grad`
+        held = (CellSlot(cell, None, "").get() for cell in root.__closure__ or ())
+        root = next(filter(is_users_function, held), root)
+    result: FunctionType = _leading_to(root, wrapper, depth=10)
     return result
 
 

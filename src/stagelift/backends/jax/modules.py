@@ -77,7 +77,11 @@ def with_converted_method(function: Any, convert: Convert) -> Any:
     def call(*arguments: Any, method: Any = None, **options: Any) -> Any:
         method = getattr(type(module), method or "__call__") if not callable(method) else method
         inner = convert(getattr(method, "__func__", method))
-        return function(*arguments, method=lambda *a, **k: inner(*a, **k), **options)
+        _regions.applies.append(current().journal)
+        try:
+            return function(*arguments, method=lambda *a, **k: inner(*a, **k), **options)
+        finally:
+            _regions.applies.pop()
 
     return call
 
@@ -99,15 +103,21 @@ def watch_linen_state() -> None:
     linen = sys.modules.get("flax.linen.module")
     module = linen and linen._context.module_stack[-1]
     if module and module.scope is not None and current().journal is not None:
-        pending = [module.scope.root._variables, module.scope.rng_counters]
-        pending.append(module._state.autoname_cursor)
+        scope, maker = module.scope, _regions.applies and _regions.applies[-1]
+        pending = [v for k, v in scope.root._variables.items() if scope.is_mutable_collection(k)]
+        pending += scope.rng_counters, module._state.autoname_cursor
         for table in pending:
-            pending += [v for v in branching.touch(table).values() if type(v) is dict]
+            pending += [inner for inner in table.values() if type(inner) is dict]
+        for table in scope.root._variables, *pending:
+            if maker:  # `apply` makes them, so they have no past in the region that calls it.
+                maker.born[id(table)] = table
+            branching.touch(table)
 
 
 class _Regions(threading.local):
     def __init__(self) -> None:
         self.traces: list[tuple[Any, Any]] = []  # each open region's, and the one around it
+        self.applies: list[Any] = []  # the journal in which each running `apply` of Linen began
 
 
 _regions = _Regions()

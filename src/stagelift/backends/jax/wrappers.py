@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +13,7 @@ from stagelift.runtime.session import current
 Convert = Callable[[Any], Any]
 _JITTED = type(jax.jit(abs))
 _RULES = "fun", "jvp", "fwd", "bwd"
+_HELD = "_fun", "_fun_value_and_grad", "fun", "func"  # by the transformations of Equinox
 # They take a function first, for which a callable object such as a layer may stand.
 TRANSFORMATIONS = frozenset(
     "vmap grad value_and_grad jit checkpoint remat jacfwd jacrev hessian jvp vjp scan map "  # noqa: SIM905
@@ -34,17 +35,25 @@ def always_inlined() -> Iterator[None]:
 
 
 def adapted(function: Any, convert: Convert) -> Any:
-    if type(function) is not _JITTED and not isinstance(function, jax.custom_jvp | jax.custom_vjp):
-        return function
-    if type(function) is _JITTED:
+    kind = type(function)
+    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    if kind is _JITTED or name in ("equinox._JitWrapper", "flax.JitWrapped"):
         return _inlined_if_needed(function, convert)
-    result = object.__new__(type(function))
-    vars(result).update(vars(function))
-    for name in _RULES:
-        if (rule := getattr(function, name, None)) is not None:
-            setattr(result, name, convert(rule))
-    changed = any(getattr(result, n, None) is not getattr(function, n, None) for n in _RULES)
-    return result if changed else function
+    if isinstance(function, jax.custom_jvp | jax.custom_vjp):
+        return _with_converted(function, _RULES, convert)
+    if name.startswith(("equinox._", "equinox.Partial")):
+        return _with_converted(function, _HELD, convert)
+    return function
+
+
+def _with_converted(wrapper: Any, fields: Sequence[str], convert: Convert) -> Any:
+    held = {name: vars(wrapper)[name] for name in fields if callable(vars(wrapper).get(name))}
+    changed = {name: new for name, old in held.items() if (new := convert(old)) is not old}
+    if not changed:
+        return wrapper
+    result = object.__new__(type(wrapper))
+    vars(result).update(vars(wrapper) | changed)
+    return result
 
 
 def _inlined_if_needed(jitted: Any, convert: Convert) -> Any:
