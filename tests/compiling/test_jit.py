@@ -6,6 +6,7 @@ import functools
 import io
 import os
 import pickle
+import pkgutil
 import sys
 import threading
 import time
@@ -158,12 +159,45 @@ def test_an_object_that_a_partial_holds_too_is_not_confused_with_its_successor()
         same(jitted(X), function(X))
 
 
-def test_an_inner_jit_does_not_keep_an_old_global():
+@pytest.mark.parametrize("name", ["jax:jit", "equinox:filter_jit", "jax:checkpoint"])
+def test_an_inner_jit_does_not_keep_an_old_global(name):
     scale = 2
-    inner = jax.jit(lambda x: x * scale)
+    inner = pkgutil.resolve_name(name)(lambda x: x * scale)
     jitted = jit(lambda x: inner(x))
     for scale in (2, 3):
         same(jitted(X), X * scale)
+
+
+@pytest.mark.parametrize(
+    "hold", [types.MappingProxyType, lambda d: d.values(), lambda d: np.array([d])]
+)
+def test_an_array_that_is_reached_only_through_a_copy_counts_by_its_content(hold):
+    def first(held):
+        return held["w"] if isinstance(held, types.MappingProxyType) else next(iter(held))
+
+    jitted = jit(lambda x, held: x * jax.tree.leaves(first(held))[0])
+    for weights in (X + 1, X + 2):
+        same(jitted(X, hold({"w": weights})), X * weights)
+
+
+def test_equal_constants_take_the_quick_path(looks):
+    jitted = jit(lambda x, part, steps, names: x[part] * len(steps) * len(names))
+    for stop in (1, 1, 2, 2):
+        same(jitted(X, slice(stop), range(3), frozenset("a")), X[:stop] * 3)
+    assert len(looks) == 2
+
+
+def test_a_variable_that_a_memoized_helper_read_earlier(monkeypatch):
+    @functools.cache
+    def scale():
+        return float(os.environ.get("SCALE_OF_TEST", "1"))
+
+    for value in (1, 2, 3):
+        if value > 1:
+            monkeypatch.setenv("SCALE_OF_TEST", str(value))
+        scale.cache_clear()
+        scale()
+        same(jit(lambda x: x * scale())(X), X * value)
 
 
 def test_containers_go_in_and_come_out(builds):

@@ -5,8 +5,11 @@ import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
+from flax.core import freeze
+from flax.training.train_state import TrainState
 
 import stagelift
 from stagelift import jit
@@ -239,3 +242,19 @@ def test_a_scripts_function_goes_to_another_process(script):
         subprocess.run([sys.executable, "-c", load], input=cloudpickle.dumps(flip), check=True)
     """)
     assert output == "-2"
+
+
+def test_flax_training_state_and_frozen_weights_are_inputs_on_the_quick_path(builds, looks):
+    def step(state, x):
+        slopes = jax.grad(lambda weights: state.apply_fn(weights, x).sum())(state.params)
+        return state.apply_gradients(grads=slopes)
+
+    model, jitted = Dense(), jit(step)
+    weights = jax.tree.map(jnp.copy, freeze(model.init(jax.random.key(0), X)))  # sorts the keys
+    ours = TrainState.create(apply_fn=model.apply, params=weights, tx=optax.sgd(0.1))
+    eager = ours = ours.replace(step=jnp.int32(0))
+    for _ in range(3):
+        looks.clear()
+        ours, eager = jitted(ours, X), step(eager, X)
+        jax.tree.map(same, ours.params, eager.params)
+    assert len(builds) == 1 and not looks

@@ -17,7 +17,7 @@ from stagelift.identity import Snapshot
 from stagelift.identity.forms import encode
 from stagelift.identity.guards import Read
 from stagelift.identity.libraries import without_own_wrappers
-from stagelift.identity.values import SCALARS
+from stagelift.identity.values import CODE, SCALARS
 
 # Names an object in a way that holds for every call with the same key, in any process.
 Handle = tuple[str, int]
@@ -76,11 +76,21 @@ class Call:
 
     def _pinned(self) -> set[int]:
         """The objects that are also held where no read has seen them, as by a `partial`."""
+        walker, pinned = self.snapshot.walker, self._unseen_by(self.reads)
+        kept = (walker.seen[key][1] for key in pinned - set(map(id, self.inputs)))
+        if not self.inputs or all(isinstance(value, CODE) for value in kept):
+            return pinned
+        # What was read may be a copy, as `__reduce__` makes. Then a second look finds another.
+        again = self._look().walker.guards.reads
+        lasting = {id(read.holder) for read in again}
+        return self._unseen_by([read for read in self.reads if id(read.holder) in lasting])
+
+    def _unseen_by(self, reads: list[Read]) -> set[int]:
         walker, pinned = self.snapshot.walker, set[int]()
         visits = Counter([*walker.seen, *walker.repeats])
         while True:
             pending, opened = [*self.args, *self.kwargs.values()], set(pinned)
-            pending += (value for read in self.reads for value in values_of(read))
+            pending += (value for read in reads for value in values_of(read))
             for value in pending:
                 if issubclass(type(value), tuple) and id(value) not in opened:
                     pending += tuple.__iter__(value)

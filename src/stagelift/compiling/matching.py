@@ -19,6 +19,7 @@ from stagelift.identity.values import SCALARS
 MISS = object()
 Matcher = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # gives the call's result, or MISS
 
+_COMPARABLE = SCALARS | {tuple, frozenset, slice, range, MethodType}
 _UNPACKED = 48  # Longer runs of constants are compared in one call.
 _TEMPLATE = """
 def matcher(args, kwargs):
@@ -42,6 +43,10 @@ def _equal(new: Any, old: Any, is_copy: bool = False) -> bool:
         return len(new) == len(old) and all(map(_equal, new, old, itertools.repeat(is_copy)))
     if type(old) is MethodType:
         return new.__self__ is old.__self__ and new.__func__ is old.__func__
+    if type(old) is slice or type(old) is range:
+        return _equal((new.start, new.stop, new.step), (old.start, old.stop, old.step))
+    if type(old) is frozenset:
+        return _equal(tuple(new), tuple(old))
     return type(old) in SCALARS and encode(new) == encode(old)
 
 
@@ -123,7 +128,7 @@ class _Writer:
         """Test that the expression `found` gives a value that is as good as `value`."""
         if not (is_namespace or self.is_open(value)):
             old = self.constant(value)
-            comparable = type(value) in SCALARS or type(value) in (tuple, MethodType)
+            comparable = type(value) in _COMPARABLE
             return self.require(f"{found} is {old}" + comparable * f" or equal({found}, {old})")
         if id(value) in self.names:
             return self.require(f"{found} is {self.names[id(value)]}")

@@ -246,6 +246,7 @@ _RECIPES = {
     "jax.PRNGKeyArray": Recipe(lambda key: (str(key.dtype), key._base_array), frozen=True),
     "jax.Tracer": _refuse("it is being traced, so it has no value yet"),
     "flax.FlaxId": _BY_TYPE,
+    "flax._Sentinel": _BY_TYPE,
     "flax.TraceState": _BY_TYPE,
     "torch.Tensor": Recipe(_torch_tensor),
     "torch.dtype": _BY_REPR,

@@ -175,17 +175,21 @@ class CallDigest:
         if first is last and not (first.strings or first.paths or str in map(type, values)):
             return {}
         fillers = [value for value in values if type(value) is int or type(value) is str]
-        return named_files(self.strings(), first.paths | last.paths, fillers)
+        found = named_files(self.strings(), first.paths | last.paths, fillers)
+        # A helper under `lru_cache` may have read its variables before anyone was watching.
+        return found | self._variables() if "_lru_cache_wrapper" in self.words else found
+
+    def _variables(self) -> dict[str, str]:
+        is_asked = not self.words.isdisjoint(("environ", "getenv"))
+        names = self.strings() & os.environ.keys() if is_asked else ()
+        return {f"variable {n}": blake3(encode(os.environ[n])).hexdigest(16) for n in names}
 
     def imports_by_name(self) -> bool:
         return "sys.modules" in self.words or not self.words.isdisjoint(IMPORTERS)
 
     def surroundings(self) -> dict[str, str]:
         """The files, environment variables and modules that the call's strings may name."""
-        found, strings = self.files(), self.strings()
-        if not self.words.isdisjoint(("environ", "getenv")):
-            for name in strings & os.environ.keys():
-                found[f"variable {name}"] = blake3(encode(os.environ[name])).hexdigest(16)
+        found, strings = self.files() | self._variables(), self.strings()
         for name in filter(str.isidentifier, strings) if self.imports_by_name() else ():
             spec = importlib.machinery.PathFinder.find_spec(name)
             if spec and spec.origin and not is_installed_file(spec.origin):

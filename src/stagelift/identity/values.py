@@ -32,11 +32,11 @@ CODE = (FunctionType, type, ModuleType, BuiltinFunctionType)
 # Their `__getstate__` only copies the attributes, which can be watched where they are.
 _PLAIN_STATE = (
     *("builtins", "dataclasses", "torch.nn.modules.module"),
-    *("flax.nnx.pytreelib", "flax.nnx.variablelib"),
+    *("flax.nnx.pytreelib", "flax.nnx.variablelib", "attr._make", "pydantic.main"),
 )
 _UNCHANGING = (
     *("datetime", "fractions", "uuid", "zoneinfo", "operator", "inspect"),
-    "jaxlib._jax.pytree",
+    *("jaxlib._jax.pytree", "jax", "jax.sharding", "jax._src.mesh"),
 )
 _LAYOUT = ("__dict__", "__weakref__", "offset__")
 _SKETCH_STEPS = 64
@@ -229,7 +229,7 @@ class ValueWalker(ABC):
         if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
             self.plain.add(id(value))
             return *self._items(value, base), self._attributes(value, cls)
-        if cls is SimpleNamespace:
+        if cls is SimpleNamespace or _is_frozen_dict(cls):
             self.plain.add(id(value))
             return self._attributes(value, cls)
         home = getattr(cls.__getstate__, "__module__", "builtins")
@@ -257,7 +257,13 @@ class ValueWalker(ABC):
 def _slots(cls: type) -> list[MemberDescriptorType]:
     members = (member for base in cls.__mro__ for member in vars(base).values())
     slots = (member for member in members if isinstance(member, MemberDescriptorType))
-    return [slot for slot in slots if not slot.__name__.endswith(_LAYOUT)]
+    unread = (*_LAYOUT, "_hash") if _is_frozen_dict(cls) else _LAYOUT
+    return [slot for slot in slots if not slot.__name__.endswith(unread)]
+
+
+def _is_frozen_dict(cls: type) -> bool:
+    """Flax's holds a plain dictionary, of which `__reduce__` would give only a copy."""
+    return cls.__module__ == "flax.core.frozen_dict"
 
 
 def _sketch(root: object) -> bytes:
