@@ -400,3 +400,7 @@ def test_a_call_makes_a_list_after_a_part_of_its_statement_may_have_raised(agree
             return x if at_most(x, 1) > 0 else sorted([x, y])[0]
         except ValueError:
             return x + 10
+
+
+def test_an_iterator_made_in_the_second_part_of_a_comparison(agrees):
+    agrees([1.0, 2.0], [-1.0, 0.5])(lambda xp, xs: bool(0 < xs[0] <= sum(reversed(xs))))

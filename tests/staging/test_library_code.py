@@ -5,8 +5,10 @@ import calendar
 import colorsys
 import heapq
 import importlib.util
+import math
 import statistics
 import sys
+from fractions import Fraction
 from unittest import mock
 
 import jax
@@ -105,3 +107,27 @@ def test_excluded_module_is_called_as_it_is(monkeypatch):
     stagelift.do_not_convert(colorsys)
     with pytest.raises(stagelift.StagingError, match="colorsys.py"):
         jax.jit(stagelift.convert(lambda x: colorsys.rgb_to_hls(x, x, x)))(jnp.float32(1))
+
+
+def test_more_statistics():
+    def program(xp, xs):
+        data = xs.tolist()
+        fitted = statistics.NormalDist.from_samples(data)
+        moved = 2 * fitted + statistics.NormalDist(1, 2)
+        harmonic = statistics.harmonic_mean(data), statistics.harmonic_mean(data, [1, 0, 2, 3])
+        return moved.mean, moved.stdev, moved.variance, moved.mode, harmonic, statistics.mode(data)
+
+    agrees(program, [3.0, 1.0, 4.0, 1.0], [2.0, 7.0, 7.0, 0.0])
+
+
+def test_math_on_a_number_of_another_class():
+    def program(xp, n):
+        third = Fraction(int(n), 3)
+        whole, rest = divmod(third, 2)
+        return math.floor(third), math.ceil(third), math.sqrt(abs(third)), whole, rest.numerator
+
+    agrees(program, 7, -8)
+
+
+def test_remainder():
+    agrees(lambda xp, x: math.remainder(x, -2), 2.5, 3.0, 5.0, -7.25, -1.0)

@@ -94,6 +94,13 @@ def _modf(value: Any) -> tuple[Any, Any]:
     return as_float(value) - whole, whole
 
 
+def _remainder(value: Any, divisor: Any) -> Any:
+    value, size = as_float(value), abs(as_float(divisor))
+    rest = abs(_float_function("fmod", "fmod", value, 2 * size))  # Its half decides a tie.
+    steps = (rest > size / 2) + (rest >= size * 1.5)
+    return (rest - steps * size) * _float_function("copysign", "copysign", 1.0, value)
+
+
 def _frexp(value: Any) -> tuple[Number, Number]:
     try:
         fraction, exponent = current().backend.apply("frexp", as_float(value).tensor)
@@ -112,6 +119,7 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.log: _log,
     math.hypot: _hypot,
     math.dist: lambda p, q: _hypot(*(a - b for a, b in zip(p, q, strict=True))),
+    math.remainder: _remainder,
     math.modf: _modf,
     math.frexp: _frexp,
     math.ldexp: lambda value, exponent: as_float(value) * 2.0 ** as_number(exponent),

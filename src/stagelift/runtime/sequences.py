@@ -308,7 +308,7 @@ def _may_advance(iterator: Any, journal: Journal | None) -> bool:
 
 
 def lists_under(iterator: Any) -> list[Any]:
-    kinds = type(iter([])), type(reversed([]))
+    kinds: tuple[type, ...] = type(iter([])), type(reversed([]))
     return [part.__reduce__()[1][0] for part in sources(iterator) if type(part) in kinds]
 
 

@@ -268,7 +268,7 @@ def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) ->
         reached |= function.__module__ == "collections" and "." in function.__qualname__
     if function is copy.deepcopy and len(given) == 1:
         return _deep_copy(*given)
-    if reached and function.__module__ == "statistics" and function.__name__ in prelude.EXACT:
+    if reached and function.__module__ == "statistics" and function.__qualname__ in prelude.EXACT:
         if host.holds_staged(given, NEARBY):
             return converted(getattr(prelude, function.__name__))(*arguments, **options)
     if reached and function.__module__ != "copy":

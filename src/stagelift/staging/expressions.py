@@ -106,16 +106,11 @@ class Rewriter:
         self._thunks += 1
         body = (visit or self.visit)(node)
         self._thunks -= 1
-        return function_of((), body if self.full else self._light_result(node, body))
-
-    @staticmethod
-    def _light_result(node: Any, body: ast.expr) -> ast.expr:
-        # A thunk may turn out to be the arm of a staged branch.
-        fresh = isinstance(node, ast.Call | ast.List | ast.Dict | ast.Tuple | ast.ListComp)
-        return hook("made", node, body) if fresh else body
+        return function_of((), body)
 
     def made(self, node: Any, value: ast.expr) -> ast.expr:
-        return hook("made", node, value) if self.full else value
+        # A thunk may turn out to be the arm of a staged branch.
+        return hook("made", node, value) if self.full or self._thunks else value
 
     def _needs_frame(self, *nodes: ast.AST) -> bool:
         """Whether these would mean something else inside a lambda."""
@@ -250,7 +245,8 @@ class Rewriter:
         if not self.full and type(getattr(key, "value", None)) is str:
             return changed(node, value=value)
         if type(node.ctx) is ast.Load:
-            return self.made(node, hook("getitem", node, value, key))
+            item = hook("getitem", node, value, key)
+            return self.made(node, item) if self.full or type(node.slice) is ast.Slice else item
         return changed(node, value=hook("target", node, value), slice=key)
 
     def _Slice(self, node: ast.Slice) -> Any:

@@ -75,6 +75,13 @@ def _cast(original: Any, value: Any, *rest: Any, **options: Any) -> Any:
     return mathematics.as_float(number) if original is float else numbers.to_int(number, "trunc")
 
 
+@overrides(divmod)
+def _divmod(left: Any, right: Any) -> Any:
+    method = protocols.in_python(left, "__divmod__")
+    result = method(right) if method else NotImplemented
+    return divmod(left, right) if result is NotImplemented else result
+
+
 @overrides(pow)
 def _power(base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
@@ -169,6 +176,12 @@ def _math(original: Any, *arguments: Any) -> Any:
     traced = host.holds_staged(arguments, 50)
     if not traced:
         return original(*arguments)
+    rounds = original in (math.floor, math.ceil, math.trunc)
+    if rounds and (method := protocols.in_python(arguments[0], f"__{original.__name__}__")):
+        return method()
+    for i, argument in enumerate(arguments):
+        if method := protocols.in_python(argument, "__float__"):
+            return _math(original, *arguments[:i], method(), *arguments[i + 1 :])
     staged = functools.partial(mathematics.MATH[original], *arguments)
     return tables.exactly(original, arguments, staged, False)
 

@@ -237,8 +237,10 @@ def isqrt(n: int) -> int:
     return root
 
 
-# `statistics` computes these in exact fractions, whose size no graph can hold.
-EXACT = frozenset({"mean", "variance", "pvariance", "stdev", "pstdev"})
+# `statistics` computes these in exact fractions or in dicts, whose size no graph can hold.
+EXACT = frozenset(
+    {"mean", "harmonic_mean", "mode", "variance", "pvariance", "stdev", "pstdev", "_mean_stdev"}
+)
 
 
 def mean(data: Iterable[float]) -> float:
@@ -246,6 +248,28 @@ def mean(data: Iterable[float]) -> float:
     if not values:
         raise statistics.StatisticsError("mean requires at least one data point")
     return math.fsum(values) / len(values)
+
+
+def harmonic_mean(data: Iterable[float], weights: Iterable[float] | None = None) -> float:
+    values = list(data)
+    shares = [1.0 for _ in values] if weights is None else list(weights)
+    if not values or len(values) != len(shares) or min(*values, *shares) < 0:
+        raise statistics.StatisticsError("harmonic_mean needs values and weights of at least 0")
+    if any(value == 0 and share for value, share in zip(values, shares, strict=True)):
+        return 0.0
+    return math.fsum(shares) / math.fsum(s / v for v, s in zip(values, shares, strict=True) if s)
+
+
+def mode(data: Iterable[Any]) -> Any:
+    values = list(data)
+    if not values:
+        raise statistics.StatisticsError("no mode for empty data")
+    return max(values, key=values.count)
+
+
+def _mean_stdev(data: Iterable[float]) -> tuple[float, float]:
+    values = list(data)
+    return statistics.mean(values), statistics.stdev(values)
 
 
 def pvariance(data: Iterable[float], mu: float | None = None) -> float:
