@@ -129,7 +129,8 @@ class InlinedForm(NativeForm):
     def _Call(self, node: ast.Call, resolver: str = "callee") -> Any:
         call, function = super()._Call(node, resolver), node.func
         names = [argument for argument in node.args if type(argument) is ast.Name]
-        if not self._may_inline or node.keywords or type(call) is not ast.Call:
+        is_resolved = type(call) is ast.Call and type(call.func) is ast.Call
+        if not self._may_inline or node.keywords or not is_resolved:
             return call
         if type(function) is ast.Attribute and type(function.value) is ast.Name:
             keyed = function.attr == "get" or (function.attr == "pop" and node.args)
@@ -137,8 +138,10 @@ class InlinedForm(NativeForm):
                 return call
             checks = [(function.value, "CONTAINERS")]
             checks += [(key, "KEYS") for key in names[:1] if keyed]
-        elif type(function) is not ast.Name or function.id in self.plan.shadowed:
+        elif type(function) is not ast.Name:
             return call
+        elif function.id in self.plan.shadowed:
+            return changed(call, func=_known_or(function, call.func))
         elif function.id in _ON_CONTAINERS and names and names[0] is node.args[0]:
             checks = [(names[0], "CONTAINERS" if function.id == "len" else "SCALARS")]
         elif function.id in _ON_SCALARS and all(map(_is_flat, node.args)):
@@ -153,6 +156,16 @@ class InlinedForm(NativeForm):
         result = super().inline(node)
         self._deferred -= 1
         return result
+
+
+def _known_or(function: ast.Name, resolved: ast.expr) -> ast.expr:
+    """The first step of `calls.callee`, which is most of the cost of a small recursive function."""
+    place = at(function)
+    known: ast.expr = ast.Constant(MARK + "local", **place)
+    for name in ("callees", "get"):
+        known = ast.Attribute(known, name, LOAD, **place)
+    found = ast.Call(known, [hook("id", function, function)], [], **place)
+    return ast.BoolOp(ast.Or(), [found, resolved], **place)
 
 
 def _names_in(nodes: list[ast.expr]) -> list[ast.Name]:
