@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.export import Dim
 
+import stagelift
 from tests.torch.support import assert_agrees, compiled, decomposed, exported, in_onnx
 
 ROWS = [torch.linspace(-1, n, 2 * n).reshape(n, 2) for n in (5, 1, 2, 8)]
@@ -108,11 +109,34 @@ def sliding(x):
     return total
 
 
+def used_only_if_found(x):
+    found = x[x > 2]
+    if len(found) == 0:
+        return x.sum()
+    if len(found) == 3:
+        x = x * found
+    while found[0] < 5:
+        found = found * 2
+    return (found / found.max()).sum() + x.sum()
+
+
+def thinned(x):
+    order, kept = x.argsort(descending=True), []
+    while len(order):
+        stagelift.loop_options(max_iterations=3)
+        kept.append(order[0].item())
+        order = order[x[order] < x[order[0]] - 1.5]
+    return torch.tensor(kept)
+
+
 @pytest.mark.parametrize(
     "stage",
     [exported, *(pytest.param(s, marks=pytest.mark.slow) for s in (decomposed, in_onnx, compiled))],
 )
-@pytest.mark.parametrize("program", [grown, prefix, masked, made_on_one_path, uneven, sliding])
+@pytest.mark.parametrize(
+    "program",
+    [grown, prefix, masked, made_on_one_path, uneven, sliding, used_only_if_found, thinned],
+)
 def test_sizes_that_depend_on_data(program, stage):
     assert_agrees(program, UP, DOWN, [9.0, 9.0, 9.0], stage=stage)
 

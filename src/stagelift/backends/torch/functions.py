@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-_ALIKE = """add subtract multiply less less_equal greater greater_equal not_equal logical_not
-logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor floor_divide remainder fmod
-negative abs sign square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
-arcsin arccos arctan arctan2 arcsinh arccosh arctanh floor ceil trunc isnan isinf isfinite erf
-erfc lgamma nextafter logaddexp minimum maximum divide true_divide absolute matmul
-frexp outer deg2rad rad2deg reciprocal"""
-_RENAMED = {"equal": "eq", "power": "pow", "rint": "round", "fabs": "abs", "mod": "remainder"}
+_ALIKE = """add logical_not logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor
+floor_divide remainder fmod abs sign square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
+sinh cosh tanh floor ceil trunc isnan isinf isfinite erf erfc lgamma nextafter logaddexp minimum
+maximum matmul frexp outer deg2rad rad2deg reciprocal"""
+# PyTorch has most of NumPy's names too, but as other operators, which lack the tags that we read.
+_RENAMED = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt"}
+_RENAMED |= {"greater_equal": "ge", "subtract": "sub", "multiply": "mul", "negative": "neg"}
+_RENAMED |= {"divide": "div", "true_divide": "div", "power": "pow", "mod": "remainder"}
+_RENAMED |= {"rint": "round", "fabs": "abs", "absolute": "abs"}
 _RENAMED |= {"left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
+_RENAMED |= {f"arc{n}": f"a{n}" for n in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in _ALIKE.split()},
     **{name: getattr(torch, other) for name, other in _RENAMED.items()},

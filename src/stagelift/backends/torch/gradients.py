@@ -35,17 +35,23 @@ def is_differentiable(editor: Editor, region: Region) -> bool:
         return False
     if not editor.may_need_grad.isdisjoint(markers.following(region.end)):
         return True
-    editor.at(region.first)
-    for node in filter(editor.may_need_grad.__contains__, region.captured()):
-        region.substitute(node, _detached(editor, node))
-    for node in filter(is_float, region.carried()):
-        node.update_arg(1, _detached(editor, node.args[1]))
+    detach_operands(editor, region)
     return False
 
 
+def detach_operands(editor: Editor, region: Region) -> None:
+    editor.at(region.first)
+    for node in filter(is_float, region.captured()):
+        if editor.for_onnx or node in editor.may_need_grad:
+            region.substitute(node, _detached(editor, node))
+    for node in filter(is_float, region.carried()):
+        node.update_arg(1, _detached(editor, node.args[1]))
+
+
 def _detached(editor: Editor, node: fx.Node) -> fx.Node:
-    is_complex = value(node).is_complex()
-    return editor.call(aten.detach.default, node) if is_complex else editor.constant(node)
+    if editor.for_onnx or value(node).is_complex():
+        return editor.call(aten.detach.default, node)
+    return editor.constant(node)
 
 
 def is_random(node: Any) -> bool:

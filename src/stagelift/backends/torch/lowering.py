@@ -9,6 +9,7 @@ from stagelift.backends.torch import (
     aliases,
     cleaning,
     gradients,
+    isolating,
     markers,
     private,
     selecting,
@@ -19,7 +20,9 @@ from stagelift.backends.torch.regions import Region, outline
 from stagelift.backends.torch.writes import fold_copies, write_back
 
 
-def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool, is_jitted: bool) -> None:
+def lower(
+    editor: Editor, dropped: set[fx.Node], implied: set[Any], stands_alone: bool, is_jitted: bool
+) -> None:
     """A graph that stands alone may be differentiated later, by any input but its buffers."""
     cleaning.hoist_constants(editor, dropped)
     cleaning.restore_scopes(editor, dropped)
@@ -48,7 +51,12 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool, is_jitted: 
                 gradients.avoid_copy(editor, region.nodes())
             if is_jitted and region.is_loop:
                 tuning.store_by_columns(editor, region)
-            _lower_region(editor, region, editor.for_onnx and has_loop and bool(opened))
+            if _is_kept(editor, region):
+                isolating.isolate(editor, region, implied)
+                if editor.for_onnx:
+                    _outline_for_onnx(editor, region, bool(opened), has_loop)
+                else:
+                    _outline_for_autograd(editor, region)
     if stands_alone:
         gradients.avoid_copy(editor, list(editor.graph.nodes))
     for node in editor.graph.nodes:
@@ -56,7 +64,8 @@ def lower(editor: Editor, dropped: set[fx.Node], stands_alone: bool, is_jitted: 
             node.meta.pop(key, None)
 
 
-def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
+def _is_kept(editor: Editor, region: Region) -> bool:
+    """Make the region pure, and replace it by a select where that is better."""
     for node in region.carried():
         if str(value(node.args[1]).shape) != str(value(node.args[2]).shape):
             raise refusal(
@@ -71,25 +80,37 @@ def _lower_region(editor: Editor, region: Region, needs_loop: bool) -> None:
     if editor.is_batched:
         selecting.check_batchable(region)
     if editor.is_batched or selecting.pays(region):
-        return selecting.select(editor, region)
+        selecting.select(editor, region)
+        return False
+    return True
+
+
+def _outline_for_autograd(editor: Editor, region: Region) -> None:
     if region.is_loop:
         test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
         tuning.sink_test(editor, region)
-    if not editor.for_onnx and gradients.is_differentiable(editor, region):
+    if gradients.is_differentiable(editor, region):
         gradients.check_random(editor, region)
         if region.is_loop:
             gradients.tie_state(editor, region)
             gradients.detach_constant_results(editor, region)
             call = outline(editor, region)
             if test.target is aten.full.default and test.args[1]:
-                return None
+                return
             region = gradients.guard_loop(editor, call, test)
         gradients.detach_constant_results(editor, region)
         gradients.float_results(editor, region)
-    if needs_loop and not region.is_loop:
-        _add_idle_loop(editor, region)
     outline(editor, region)
-    return None
+
+
+def _outline_for_onnx(editor: Editor, region: Region, is_nested: bool, has_loop: bool) -> None:
+    if region.is_loop:
+        tuning.sink_test(editor, region)
+    elif is_nested and has_loop:
+        _add_idle_loop(editor, region)
+    if not is_nested:  # With a gradient, the exporter fails on a size that depends on data.
+        gradients.detach_operands(editor, region)
+    outline(editor, region)
 
 
 def _add_idle_loop(editor: Editor, region: Region) -> None:

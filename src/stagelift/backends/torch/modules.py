@@ -6,12 +6,15 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
+from torch import nn
 
 from stagelift.backends.torch import private, recording
-from stagelift.runtime import twins
+from stagelift.runtime import indexing, twins
+from stagelift.runtime.session import is_staged
 
 _CALLS_MODULES = ("Sequential.", "Transformer", "MultiheadAttention.__call__", "Module._call_impl")
+_HOLDERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+_SUBSCRIPTS = tuple(kind.__getitem__ for kind in _HOLDERS)
 _classes: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary()
 
 
@@ -19,7 +22,7 @@ def converts(function: FunctionType) -> bool:
     """Whether a function of PyTorch's own may call the user's modules or hooks."""
     name = function.__qualname__
     runs = name.endswith(("forward", "_block")) or name.startswith("Module.")
-    return runs and name.startswith(_CALLS_MODULES)
+    return function in _SUBSCRIPTS or (runs and name.startswith(_CALLS_MODULES))
 
 
 class Converted:
@@ -35,7 +38,7 @@ def _blank(original: type, convert: Any) -> Any:
     key = original, convert.keywords["recursive"]
     if (kind := _classes.get(key)) is None:
         names = [name for name in ("forward", "_call_impl") if hasattr(original, name)]
-        if original.__call__ is not torch.nn.Module.__call__:
+        if original.__call__ is not nn.Module.__call__:
             names.append("__call__")
         kind = _classes[key] = twins.subclass(original, names, convert, Converted)
         kind.stagelift_conversion = original, convert
@@ -46,7 +49,7 @@ def adapt(module: Any, convert: Callable[[Any], Any]) -> Any:
     """A module of a subclass that converts `forward`, and that shares all of `module`'s state."""
     if isinstance(module, Converted):
         return module
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(module, nn.Module):
         return None
     return twins.sharing(_blank(type(module), convert), module)
 
@@ -57,9 +60,18 @@ def callee(function: Any, resolve: Callable[[Any], Any]) -> Any:
         module, call = function.__self__, function.__func__
     else:
         module, call = function, type(function).__call__
-    if call is not torch.nn.Module.__call__ or not isinstance(module, torch.nn.Module):
+    if call in _SUBSCRIPTS:
+        return functools.partial(_item, module)
+    if call is not nn.Module.__call__ or not isinstance(module, nn.Module):
         return None
     return functools.partial(_call, module, resolve)
+
+
+def _item(holder: Any, key: Any) -> Any:
+    if not is_staged(key):
+        return holder[key]
+    is_dict = isinstance(holder, nn.ModuleDict | nn.ParameterDict)
+    return indexing.getitem(dict(holder.items()) if is_dict else list(holder), key)
 
 
 def _call(module: Any, resolve: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -75,7 +75,8 @@ def _holds_tensor(data: Any) -> bool:
 
 def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """`stack`, `cat` or `tensor` of a list whose length is traced."""
-    whole = layout.stack(next(filter(sequences.has_segment, (*arguments, *options.values()))))
+    items = next(filter(sequences.has_segment, (*arguments, *options.values())))
+    whole = layout.stack(replaced(items, numbers.scalar_of))
     is_flat = type(whole.element) in (forms.Array, forms.Scalar)
     if name not in ("stack", "cat", "concat", "tensor") or not is_flat or not arguments:
         forms.used_whole()

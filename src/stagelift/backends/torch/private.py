@@ -166,6 +166,42 @@ def bounds_of(size: Any) -> tuple[float, float]:
     return float(known.lower), float(known.upper)
 
 
+def depends_on_data(size: Any) -> bool:
+    return bool(symbolic_shapes.free_unbacked_symbols(size))
+
+
+@contextlib.contextmanager
+def local_facts(found: set[Any]) -> Iterator[None]:
+    """Forget what operations imply of earlier data-dependent sizes, and note them in `found`.
+
+    After `if len(found): found[0]`, PyTorch would assert on every path that there is an item.
+    """
+    known, implied = fake_mode().shape_env, set[Any]()
+    ranges = {s: bounds for s, bounds in known.var_to_range.items() if known.is_unbacked_symint(s)}
+    checks = {symbol: [*known.deferred_runtime_asserts.get(symbol, ())] for symbol in ranges}
+    axioms, replaced = set(known.axioms), set(known.replacements)
+    try:
+        yield
+    finally:
+        for symbol, before in checks.items():
+            for check in known.deferred_runtime_asserts.get(symbol, [])[len(before) :]:
+                implied.update(check.expr.free_symbols & ranges.keys())
+        if implied:
+            found |= implied
+            known.var_to_range.update(ranges)
+            known.deferred_runtime_asserts.update(checks)
+            for symbol in ranges.keys() - replaced:
+                known.replacements.pop(symbol, None)
+            for axiom in known.axioms.keys() - axioms:
+                if symbolic_shapes.free_unbacked_symbols(axiom) <= ranges.keys():
+                    del known.axioms[axiom]
+            known.num_deferred_runtime_asserts += 1  # These void the caches.
+            known._replacements_version_counter += 1
+            known._update_version_counter()
+            for cached in (known._inner_evaluate_expr, known.guard_or_defer_runtime_assert):
+                cached.cache_clear()
+
+
 def new_size() -> Any:
     """A size that only the running graph knows. The next node that is tracked defines it."""
     environment = fake_mode().shape_env

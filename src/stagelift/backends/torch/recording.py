@@ -47,6 +47,7 @@ class Recording:
         self.is_marked = self.is_batched = False
         self.dropped: set[fx.Node] = set()
         self.hidden: set[Any] = set()  # sizes that exist only inside regions that have ended
+        self.implied: set[Any] = set()  # sizes of which a region has implied something
         self.renamed: dict[fx.Node, fx.Node] = {}
         self.snapshots: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.codes: list[fx.Node] = []  # of the failures that are checked outside every region
@@ -92,10 +93,10 @@ class Recording:
             old.replace_all_uses_with(new)
         buffers = set() if self.for_onnx else self.buffers.nodes()
         editor = Editor(self.graph, self.tracer.root, self.for_onnx, self.is_batched, buffers)
-        with private.unrecorded():
+        with private.unrecorded(), private.local_facts(self.implied):
             if self.stands_alone:
                 lowering.add_checks(editor, output, self.codes)
-            lowering.lower(editor, self.dropped, self.stands_alone, self.is_jitted)
+            lowering.lower(editor, self.dropped, self.implied, self.stands_alone, self.is_jitted)
 
     def last(self) -> fx.Node:
         return next(iter(reversed(self.graph.nodes)))  # type: ignore[no-any-return]
@@ -146,7 +147,8 @@ class Recording:
         if inputs:  # A later trip may see what this one writes.
             self.snapshots = {}
         try:
-            outputs = function(inputs)
+            with private.local_facts(self.implied):
+                outputs = function(inputs)
         finally:
             private.forget_values(self.tracer)
             self.snapshots, self.depth = snapshots, self.depth - 1

@@ -138,12 +138,18 @@ def _is_dense(node: fx.Node) -> bool:
     return str((tensor.stride(), tensor.storage_offset())) == str(expected)
 
 
+def _memory(editor: Editor, node: fx.Node) -> int:
+    """The results of one operator may share it, as those of `torch.where(mask)` do."""
+    return private.storage_of(value(editor.home(node)))
+
+
 def _own_results(editor: Editor, arm: Arm) -> None:
     """The operators demand results that share no memory, and that are laid out alike."""
-    unused = set(arm.nodes())
+    made, seen = set(arm.nodes()), set[int]()
     for join, result in zip(arm.joins(), arm.results(), strict=True):
-        if editor.home(result) in unused and _is_dense(result) and _is_stable(result):
-            unused.remove(editor.home(result))
+        is_own = editor.home(result) in made and _memory(editor, result) not in seen
+        if is_own and _is_dense(result) and _is_stable(result):
+            seen.add(_memory(editor, result))
         else:
             join.update_arg(arm.position, editor.at(arm.last).copy(result))
 
@@ -155,14 +161,14 @@ def _is_stable(node: fx.Node) -> bool:
 
 def _distinct(editor: Editor, operands: list[Any], carried: int) -> list[fx.Node]:
     """Operands that share no memory, and that stay as they are until the backward pass."""
-    seen, found = set[fx.Node](), []
+    seen, found = set[int](), []
     for position, node in enumerate(operands):
         if not is_symbol(node):
             home = editor.home(node)
             unlike = position < carried and not _is_dense(node)
-            if home in seen or home in editor.written_homes or unlike:
+            if _memory(editor, node) in seen or home in editor.written_homes or unlike:
                 node = editor.copy(node)
-            seen.add(editor.home(node))
+            seen.add(_memory(editor, node))
         found.append(node)
     return found
 

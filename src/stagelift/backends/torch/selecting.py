@@ -22,6 +22,7 @@ from stagelift.backends.torch.regions import Region
 
 _MAX_OPERATIONS, _MAX_ELEMENTS = 24, 8192
 _LINEAR = frozenset("add sub rsub neg full clone detach _to_copy to where sum mean".split())  # noqa: SIM905
+_VIEWS = frozenset({"select", "slice", "squeeze", "unsqueeze", "view", "expand", "permute", "t"})
 _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod", "div"})
 _HARMLESS = _LINEAR | _DIVISIONS | {"zeros_like", "ones_like", "scalar_tensor", "__and__", "__or__"}
 _HARMLESS |= {"max", "min", "any", "all", "dot", "reshape", "_assert_tensor_metadata"}
@@ -35,6 +36,8 @@ def _is_harmless(node: fx.Node) -> bool:
         return False
     if name in _DIVISIONS and not is_float(node):
         return type(node.args[1]) is int and node.args[1] > 0
+    if name in _VIEWS:  # With no size or index that varies, tracing has checked it.
+        return len(node.all_input_nodes) == 1 and _elements(node.all_input_nodes[0]) < math.inf
     return torch.Tag.pointwise in tags(node) or name in _HARMLESS
 
 
@@ -45,7 +48,8 @@ def _elements(node: fx.Node) -> float:
 
 def pays(region: Region) -> bool:
     nodes = region.nodes()
-    if region.is_loop or len(nodes) > _MAX_OPERATIONS or not all(map(_is_harmless, nodes)):
+    count = sum(name_of(node) != "full" for node in nodes)
+    if region.is_loop or count > _MAX_OPERATIONS or not all(map(_is_harmless, nodes)):
         return False
     for join in markers.following(region.end):
         if len({str(value(node).shape) for node in (join, *join.args[1:])}) > 1:
@@ -72,7 +76,7 @@ def select(editor: Editor, region: Region) -> None:
         test = editor.at(region.first).copy(test)
     for arm, taken_if in zip(region.arms, (True, False), strict=True):
         # The arm that is not taken may have an infinite derivative, and zero times that is NaN.
-        steep = [n for n in arm.nodes() if n in editor.may_need_grad and name_of(n) not in _LINEAR]
+        steep = {name_of(n) for n in arm.nodes() if n in editor.may_need_grad} - _LINEAR - _VIEWS
         for node in region.captured() if steep else ():
             if arm.reads(node) and node in editor.may_need_grad:
                 sides = node, editor.at(region.first).full([], 1, value(node).dtype, node)

@@ -4,6 +4,7 @@ PyTorch's loop demands one shape for all trips. So such a tensor crosses the edg
 padded to the largest size that it can have, beside its true size, and is cut back on arrival.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,12 @@ from stagelift.runtime.session import refuse
 
 @dataclass(frozen=True)
 class Growing:
-    """A size in a loop's state. Those with the same `step` grow together."""
+    """A size in a loop's state, from `first` to `first + room`."""
 
     first: Any
-    step: str
-    most: int  # in one trip
-    trips: int
+    room: int
+    group: str  # the sizes of one group gain alike
+    most: int | None = None  # that one trip adds; None if a trip may give any size in the range
 
     def __repr__(self) -> str:
         return f"{self.first} or more"
@@ -53,14 +54,19 @@ def stretched(first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Sp
     before, after = first.shape[axes[0]], second.shape[axes[0]]
     if type(before) is Growing:
         return first  # `while_loop` checks the step.
-    size: Any = Uneven()
-    if in_loop:
-        step = _difference(after, before)
-        least, most = private.bounds_of(step)
-        if trips is None or before == 1 or least < 0 or most == float("inf"):
-            return None  # A size of 1 is more likely to have been broadcast.
-        size = Growing(before, str(step), int(most), trips)
-    return Spec((*first.shape[: axes[0]], size, *first.shape[axes[0] + 1 :]), first.dtype)
+    size = _in_loop(before, after, trips) if in_loop else Uneven()
+    return size and Spec((*first.shape[: axes[0]], size, *first.shape[axes[0] + 1 :]), first.dtype)
+
+
+def _in_loop(before: Any, after: Any, trips: int | None) -> Growing | None:
+    step = _difference(after, before)
+    least, most = private.bounds_of(step)
+    if least < 0 and private.depends_on_data(_plain(after)):  # as for candidates that are filtered
+        room = max(private.bounds_of(_plain(size))[1] for size in (before, after))
+        return Growing(0, int(room), f"{before} to {after}") if room < math.inf else None
+    if trips is None or before == 1 or least < 0 or most == math.inf:
+        return None  # A size of 1 is more likely to have been broadcast.
+    return Growing(before, int(most) * trips, str(step), int(most))
 
 
 def _padded(tensor: Tensor, axis: int, extra: Any) -> Tensor:
@@ -129,7 +135,7 @@ class Growth:
             for axis, size in enumerate(spec.shape)
             if type(size) is Growing
         ]
-        self.groups = {size.step: size for _, _, size in self.sizes}
+        self.groups = {size.group: size for _, _, size in self.sizes}
         self.gained: dict[str, Any] = {}
 
     def specs(self, inputs: Sequence[Spec]) -> list[Spec]:
@@ -137,7 +143,7 @@ class Growth:
         for i, axis, size in self.sizes:
             shape = list(found[i].shape)
             with private.unrecorded():
-                shape[axis] = _plain(size.first) + size.most * size.trips
+                shape[axis] = _plain(size.first) + size.room
             found[i] = found[i]._replace(shape=tuple(shape))
         return found + [Spec((), "int64")] * len(self.groups)
 
@@ -145,29 +151,29 @@ class Growth:
         kept = len(tensors) - len(self.groups)
         found, pairs = tensors[:kept], zip(self.groups.items(), tensors[kept:], strict=True)
         self.gained = {
-            step: _symbol(count, size.most * (size.trips - in_trip))
-            for (step, size), count in pairs
+            group: _symbol(count, size.room - in_trip * (size.most or 0))
+            for (group, size), count in pairs
         }
         for i, axis, size in self.sizes:
-            first = found[i].shape[axis] - size.most * size.trips
-            found[i] = _cut(found[i], axis, first + self.gained[size.step])
+            first = found[i].shape[axis] - size.room
+            found[i] = _cut(found[i], axis, first + self.gained[size.group])
         return found
 
     def pack(self, tensors: Tensors, in_trip: bool) -> Tensors:
         found, counts = list(tensors), dict[str, Any]()
         for i, axis, size in self.sizes:
             gained = found[i].shape[axis] - _plain(size.first)
-            least, most = private.bounds_of(gained - self.gained[size.step] if in_trip else 0)
-            if (
-                least < 0
-                or most > size.most
-                or str(counts.setdefault(size.step, gained)) != str(gained)
-            ):
+            if size.most is None:
+                fits = private.bounds_of(gained)[1] <= size.room
+            else:
+                least, most = private.bounds_of(gained - self.gained[size.group] if in_trip else 0)
+                fits = least >= 0 and most <= size.most
+            if not fits or str(counts.setdefault(size.group, gained)) != str(gained):
                 raise refuse(
-                    "a tensor in this staged loop changes its size by more than a fixed step",
+                    "a tensor in this staged loop changes its size with no limit that is known",
                     "give it one size on every trip: pad it, and keep a length.",
                 )
-            found[i] = _padded(found[i], axis, size.most * size.trips - gained)
+            found[i] = _padded(found[i], axis, size.room - gained)
         return found + list(map(_count, counts.values()))
 
 
