@@ -172,18 +172,14 @@ class TorchBackend(Backend):
         self, code: Tensor, operands: Tensors, reports: Sequence[Any], outputs: Tensors
     ) -> Tensors:
         state = recording.current()
-        if state.depth:  # The enclosing region takes it to its own check.
-            failures.record(code)
-            return outputs
-        if state.returned_checks is not None:
-            if current().regions:
-                failures.record(code)
-            else:
-                state.returned_checks.append((code, operands, reports))
-            return outputs
-        for number, report in enumerate(reports, 1):
-            private.assert_async(state.after_effects(code != number), report.text)
-        state.codes.append(state.node_of(code))
+        if state.depth or (state.is_jitted and current().regions):
+            failures.record(code)  # The enclosing region takes it to its own check.
+        elif state.returned_checks is not None:
+            state.returned_checks.append((code, operands, reports))
+        else:
+            for number, report in enumerate(reports, 1):
+                private.assert_async(state.after_effects(code != number), report.text)
+            state.codes.append(state.node_of(code))
         return outputs
 
     def tracing_fault(self, error: BaseException) -> bool:

@@ -68,9 +68,10 @@ def _replace_all(reach: Reach, results: list[Any], replace: Callable[[Tensor], T
         for name, old in list((names or {}).items()):
             if (new := visit(old)) is not old:
                 namespace = value if type(value) is dict else attributes(value)
-                namespace.update({name: new}) if type(namespace) is dict else setattr(
-                    value, name, new
-                )
+                if type(namespace) is dict:
+                    namespace[name] = new
+                else:
+                    setattr(value, name, new)
         for key, old in (items or {}).items():
             if (new := visit(old)) is not old:
                 value[key] = new

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagelift.backends.torch import executables, hosting, private, recording, specs
 from stagelift.backends.torch.capture import Lifting, capture
+from stagelift.backends.torch.gradients import is_random
 from stagelift.errors import StagingError
 from stagelift.runtime.backend import Tensors
 from stagelift.runtime.session import refuse
@@ -80,10 +81,7 @@ class _Program:
         self.examples = [_example(tensor) for tensor in inputs]
         self.wanted = [t.requires_grad and torch.is_grad_enabled() for t in inputs]
         self.written = self._find_written()
-        self.is_random = any(
-            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for node in _nodes(self.graph)
-        )
+        self.is_random = any(map(is_random, _nodes(self.graph)))
         self.has_gradient: list[bool] = []
         self.gets_gradient: list[bool] = []
 

@@ -167,7 +167,7 @@ class Call:
         if isinstance(value, dict) and (names or kind is dict):
             return dynamo.call(_new_dict, *map(self._variable, (kind, pairs[1])))
         if items is not None:
-            return dynamo.call(_new_collection, *map(self._variable, (kind, _contents(value))))
+            return dynamo.call(_call, *map(self._variable, (kind, _contents(value))))
         return dynamo.call(_new_object, *map(self._variable, (kind, pairs[0])))
 
     def _find_traced(self, value: Any, lifting: Lifting, found: dict[int, Any]) -> None:
@@ -268,8 +268,8 @@ def _set_item(holder: Any, key: Any, value: Any) -> None:
     holder[key] = value
 
 
-def _call(function: Any, value: Any) -> None:
-    function(value)
+def _call(function: Any, value: Any) -> Any:
+    return function(value)
 
 
 def _refill(holder: Any, contents: list[Any]) -> None:
@@ -283,10 +283,6 @@ def _new_tuple(kind: Any, items: Any) -> Any:
 
 def _new_dict(kind: Any, pairs: Any) -> Any:
     return dict(pairs) if kind is dict else kind(**dict(pairs))
-
-
-def _new_collection(kind: Any, contents: Any) -> Any:
-    return kind(contents)
 
 
 def _new_object(kind: Any, pairs: Any) -> Any:

@@ -127,10 +127,6 @@ def out_of_place(operator: Any) -> Any:
     return None if found is operator else found
 
 
-def graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
-    return fx.GraphModule(root, graph)
-
-
 def fixed_value(symbol: Any) -> Any:
     """The Python value of a symbolic size or test, if no input can change it; else None."""
     bounds = _bounds(symbol, 1)

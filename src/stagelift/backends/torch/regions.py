@@ -186,7 +186,7 @@ def _subgraphs(editor: Editor, names: Any, inputs: list[fx.Node], bodies: Any) -
                 copies[node].meta.pop(key, None)
         graph.output(fx.node.map_arg(results, copies.__getitem__))
         name = f"{name}_{sum(1 for _ in editor.root.children())}"
-        editor.root.register_module(name, private.graph_module(editor.root, graph))
+        editor.root.register_module(name, fx.GraphModule(editor.root, graph))
         attribute = editor.node(operator.getitem, (), None)
         private.retarget(attribute, name, (), "get_attr")
         del attribute.meta["val"]

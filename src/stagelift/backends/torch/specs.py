@@ -42,8 +42,8 @@ def is_open(symbol: Any) -> bool:
     return private.fixed_value(symbol) is None
 
 
-def shape_of(spec: Spec) -> list[Any]:
-    return [size.symbol if type(size) is Size else size for size in spec.shape]
+def plain(size: Any) -> Any:
+    return size.symbol if type(size) is Size else size
 
 
 def dtype_of(spec: Spec) -> torch.dtype:
@@ -85,7 +85,7 @@ def convert(value: Any, spec: Spec) -> Tensor:
         number = value.item() if isinstance(value, np.ndarray | np.generic) else value
         number = bool(number) if dtype == torch.bool else number + 0
         # A filler for a value that only another path has cannot take that value's own sizes.
-        shape = [1 if state.hidden & private.symbols_in(n) else n for n in shape_of(spec)]
+        shape = [1 if state.hidden & private.symbols_in(n) else n for n in map(plain, spec.shape)]
         made = torch.full(shape, number, dtype=dtype, device=state.device)
     return state.tag(made, markers.NUMBER)
 
@@ -93,7 +93,7 @@ def convert(value: Any, spec: Spec) -> Tensor:
 def blank(spec: Spec) -> Tensor:
     device = recording.current().device
     with private.unrecorded():
-        return torch.empty(shape_of(spec), dtype=dtype_of(spec), device=device)
+        return torch.empty([*map(plain, spec.shape)], dtype=dtype_of(spec), device=device)
 
 
 def bounds(value: Any) -> tuple[float, float]:

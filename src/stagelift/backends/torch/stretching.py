@@ -33,13 +33,9 @@ class Uneven:
     """A size that differs between the arms of a branch."""
 
 
-def _plain(size: Any) -> Any:
-    return size.symbol if type(size) is specs.Size else size
-
-
 def _difference(larger: Any, smaller: Any) -> Any:
     with private.unrecorded():
-        gap = _plain(larger) - _plain(smaller)
+        gap = specs.plain(larger) - specs.plain(smaller)
     fixed = gap if type(gap) is int else private.fixed_value(gap)
     return gap if fixed is None else fixed
 
@@ -55,14 +51,18 @@ def stretched(first: Spec, second: Spec, in_loop: bool, trips: int | None) -> Sp
     if type(before) is Growing:
         return first  # `while_loop` checks the step.
     size = _in_loop(before, after, trips) if in_loop else Uneven()
-    return size and Spec((*first.shape[: axes[0]], size, *first.shape[axes[0] + 1 :]), first.dtype)
+    if size is None:
+        return None
+    return Spec((*first.shape[: axes[0]], size, *first.shape[axes[0] + 1 :]), first.dtype)
 
 
 def _in_loop(before: Any, after: Any, trips: int | None) -> Growing | None:
     step = _difference(after, before)
     least, most = private.bounds_of(step)
-    if least < 0 and private.depends_on_data(_plain(after)):  # as for candidates that are filtered
-        room = max(private.bounds_of(_plain(size))[1] for size in (before, after))
+    if least < 0 and private.depends_on_data(
+        specs.plain(after)
+    ):  # as for candidates that are filtered
+        room = max(private.bounds_of(specs.plain(size))[1] for size in (before, after))
         return Growing(0, int(room), f"{before} to {after}") if room < math.inf else None
     if trips is None or before == 1 or least < 0 or most == math.inf:
         return None  # A size of 1 is more likely to have been broadcast.
@@ -143,7 +143,7 @@ class Growth:
         for i, axis, size in self.sizes:
             shape = list(found[i].shape)
             with private.unrecorded():
-                shape[axis] = _plain(size.first) + size.room
+                shape[axis] = specs.plain(size.first) + size.room
             found[i] = found[i]._replace(shape=tuple(shape))
         return found + [Spec((), "int64")] * len(self.groups)
 
@@ -162,7 +162,7 @@ class Growth:
     def pack(self, tensors: Tensors, in_trip: bool) -> Tensors:
         found, counts = list(tensors), dict[str, Any]()
         for i, axis, size in self.sizes:
-            gained = found[i].shape[axis] - _plain(size.first)
+            gained = found[i].shape[axis] - specs.plain(size.first)
             if size.most is None:
                 fits = private.bounds_of(gained)[1] <= size.room
             else:

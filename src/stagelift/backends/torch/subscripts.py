@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from stagelift.backends.torch import markers, private, recording
+from stagelift.backends.torch.editor import aten
 from stagelift.runtime import branching, failures, indexing, numbers
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import current, either, is_staged
-
-aten: Any = torch.ops.aten
 
 
 def _is_position(part: Any) -> bool:
@@ -99,11 +98,8 @@ def setitem(tensor: Tensor, key: Any, value: Any) -> None:
         new = aten.index.Tensor(target, indices).squeeze(0)
         new[rest] = value
     elif isinstance(value, torch.Tensor):
-        new = (
-            value.reshape(value.shape[-len(shape) :] if shape else ())
-            if value.dim() > len(shape)
-            else value
-        )
+        extra = value.dim() - len(shape)  # leading axes of size 1
+        new = value.reshape(value.shape[extra:]) if extra > 0 else value
         new = (new if new.dtype == tensor.dtype else new.to(tensor.dtype)).expand(shape)
         new = recording.current().tag(new.clone(), markers.OWN_COPY)  # It may overlap `tensor`.
     else:
