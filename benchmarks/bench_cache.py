@@ -72,7 +72,9 @@ def run():
         shutil.rmtree(ours)
         memory.clear(warn=False)
 
-        fills = [once(lambda f=f: [f(i) for i in range(MANY)]) for f in both(small)]
+        # In turns, or the store that was filled first would have left the system's file cache.
+        cached, batches = both(small), (range(n, n + 1000) for n in range(0, MANY, 1000))
+        fills = np.sum([[once(lambda: list(map(f, b))) for f in cached] for b in batches], 0)
         yield Row("Fill a store with 100,000 entries", "joblib", *fills)
         spread = itertools.cycle(range(0, MANY, 7)).__next__
         yield compare("Cache hit among 100,000 entries", small, spread)

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from blake3 import blake3
-
 from stagelift.caching import generators, watching
 from stagelift.caching.binding import Binder
 from stagelift.caching.entries import Entry, Header, UnusableEntry
@@ -24,7 +22,7 @@ from stagelift.caching.quantities import parse_duration, parse_size
 from stagelift.caching.reads import Recording, current
 from stagelift.caching.store import Location, Store, open_store, resolve
 from stagelift.identity import Snapshot
-from stagelift.identity.forms import encode
+from stagelift.identity.forms import digest_of
 from stagelift.identity.libraries import DECLARED
 from stagelift.identity.snapshot import CallDigest
 from stagelift.source.shipping import Shipment
@@ -209,7 +207,7 @@ class _Call:
         return any(outer.digest.key == self.key for outer in watching.enclosing.get())
 
     def _slot(self, reads: dict[str, str]) -> str:
-        return blake3(encode((self.key, sorted(reads.items())))).hexdigest()
+        return digest_of((self.key, sorted(reads.items())), 32)
 
     def _find(self) -> Entry | None:
         entry = self.store.get(self.key)

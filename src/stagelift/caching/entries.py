@@ -15,7 +15,7 @@ from blake3 import blake3
 
 from stagelift.identity import fingerprint
 from stagelift.identity.known_types import hasher_for
-from stagelift.identity.origins import is_users
+from stagelift.identity.origins import is_users, named
 
 MAGIC = b"STAGELIFT\n"
 VERSION = 1
@@ -62,20 +62,15 @@ class _Pickler(pickle.Pickler):
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.grad_fn is not None:
             raise pickle.PicklingError("a stored tensor would lose its gradients; detach it")
-        if is_users(value) and _function_named(value.__module__, value.__qualname__) is value:
+        if is_users(value) and named(value.__module__, value.__qualname__) is value:
             return _same_function, (value.__module__, value.__qualname__, fingerprint(value))
         return NotImplemented
-
-
-def _function_named(module: str, name: str) -> Any:
-    found: object = sys.modules.get(module)
-    return functools.reduce(lambda owner, step: getattr(owner, step, None), name.split("."), found)
 
 
 def _same_function(module: str, name: str, digest: str) -> Any:
     """A function is stored by its name, which a harmless renaming can give to another."""
     importlib.import_module(module)
-    if fingerprint(function := _function_named(module, name)) != digest:
+    if fingerprint(function := named(module, name)) != digest:
         raise pickle.UnpicklingError(f"`{name}` is now another function")
     return function
 

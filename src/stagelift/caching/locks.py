@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stagelift.caching.folders import LocalFolder
 
@@ -31,7 +31,10 @@ class Claim:
         import filelock  # It is slow to import, and a hit does not need it.
 
         try:
-            lock = filelock.FileLock(self._folder.prepare(self._name), thread_local=False)
+            path = self._folder.prepare(self._name)
+            # A mode that lets no one else write spares the library a probe of the folder.
+            own: dict[str, Any] = {} if self._folder.shared else {"mode": self._folder.file_mode}
+            lock = filelock.FileLock(path, thread_local=False, **own)
             lock.acquire(blocking=False)
         except filelock.Timeout:
             return False

@@ -6,12 +6,10 @@ import os
 import sys
 from collections.abc import Container, Mapping
 
-from blake3 import blake3
-
 from stagelift.caching import generators
 from stagelift.errors import FingerprintError
 from stagelift.identity import files
-from stagelift.identity.forms import encode
+from stagelift.identity.forms import digest_of
 from stagelift.identity.origins import package_of_module
 from stagelift.identity.snapshot import CallDigest, Snapshot
 
@@ -19,10 +17,6 @@ ANY = "any"  # The state of something that the call names, and only appends to.
 _LARGEST_PROBE_READ = 16 << 20
 _FILE_TIME_WORDS = ("getmtime", "getctime", "st_mtime", "st_mtime_ns", "st_ctime")
 _WORKING_FOLDER_WORDS = ("getcwd", "cwd", "abspath", "realpath", "resolve", "absolute")
-
-
-def _text_digest(value: object) -> str:
-    return blake3(encode(value)).hexdigest(16)
 
 
 def _module_digest(name: str) -> str:
@@ -34,7 +28,7 @@ def _module_digest(name: str) -> str:
         call = Snapshot(module).call({})
     except FingerprintError:
         return files.file_digest(str(module.__file__))
-    return _text_digest((call.key, sorted(call.files().items())))
+    return digest_of((call.key, sorted(call.files().items())))
 
 
 _STATES = {
@@ -42,9 +36,9 @@ _STATES = {
     "stamp": files.stamp,
     "folder": files.tree_digest,
     "listing": files.listing_digest,
-    "variable": lambda name: _text_digest(os.environ.get(name)),
-    "environment": lambda _: _text_digest(sorted(os.environ)),
-    "cwd": lambda _: _text_digest(os.getcwd()),
+    "variable": lambda name: digest_of(os.environ.get(name)),
+    "environment": lambda _: digest_of(sorted(os.environ)),
+    "cwd": lambda _: digest_of(os.getcwd()),
     "module": _module_digest,
     "generator": generators.digest,
 }

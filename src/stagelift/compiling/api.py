@@ -14,6 +14,7 @@ from stagelift.compiling import modules
 from stagelift.compiling.calls import Call, Static
 from stagelift.compiling.matching import MISS, Matcher, build_matcher
 from stagelift.compiling.programs import Builder, Program
+from stagelift.identity.origins import named
 from stagelift.identity.settings import changed_settings
 from stagelift.source.shipping import Shipment
 from stagelift.source.versions import signature_of
@@ -187,10 +188,8 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         function = self.__wrapped__
-        found: object = sys.modules.get(self.__module__)
-        for step in (name := getattr(function, "__qualname__", "")).split("."):
-            found = getattr(found, step, None)
-        if found is not self:
+        name = getattr(function, "__qualname__", "")
+        if named(self.__module__, name) is not self:
             return _unpickled, (Shipment(function), self._static)
         if self.__module__ != "__main__":
             return name

@@ -7,14 +7,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from blake3 import blake3
-
 from stagelift.caching.binding import Binder
 from stagelift.compiling.frameworks import Compiler, compiler_for, framework_of, framework_of_value
 from stagelift.compiling.modules import call_module
 from stagelift.errors import Location, StagingError
 from stagelift.identity import Snapshot
-from stagelift.identity.forms import encode
+from stagelift.identity.forms import digest_of
 from stagelift.identity.guards import Read
 from stagelift.identity.libraries import without_own_wrappers
 from stagelift.identity.values import CODE, SCALARS
@@ -118,8 +116,8 @@ class Call:
         """The key, and what went into it by label."""
         settings = self.compiler.settings() | _machine()
         places = "".join(read.kind[0] for read in self.reads)  # Handles count them.
-        key = blake3(encode(("jit", self.digest.key, list(settings.items()), places)))
-        return key.hexdigest(), self.digest.parts() | settings
+        key = digest_of(("jit", self.digest.key, list(settings.items()), places), 32)
+        return key, self.digest.parts() | settings
 
     def has_changed(self) -> bool:
         return self._look().digest != self.snapshot.digest
@@ -169,5 +167,5 @@ def _machine() -> dict[str, str]:
     """Executables use all of the processor's instructions, and a store may be shared."""
     core = sys.modules.get("numpy._core._multiarray_umath")
     features = (core or sys.modules["numpy.core._multiarray_umath"]).__cpu_features__
-    digest = blake3(encode(sorted(features.items()))).hexdigest(4)
+    digest = digest_of(sorted(features.items()), 4)
     return {"the processor": f"{sys.platform} {platform.machine()} {digest}"}

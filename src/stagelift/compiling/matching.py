@@ -5,14 +5,13 @@ Arrays are tested by type and containers by content, so new weights in a new dic
 
 import functools
 import itertools
-import keyword
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from stagelift.compiling.calls import Call
 from stagelift.identity.forms import encode
-from stagelift.identity.guards import MISSING, Read, define, read, same
+from stagelift.identity.guards import MISSING, Read, attribute_code, define, read, same
 from stagelift.identity.known_types import recipe_for
 from stagelift.identity.values import SCALARS
 
@@ -71,7 +70,7 @@ def build_matcher(
     writer.entries("kwargs", dict, tuple(call.kwargs), tuple(call.kwargs.values()))
     for test in tests:
         writer.require(f"{writer.constant(test)}() == {writer.constant(test())}")
-    for place in {(id(r.holder), r.kind, r.key): r for r in call.reads}.values():
+    for place in guards.places().values():
         writer.read(place)
     for value in call.inputs:
         if id(value) in call.pinned:
@@ -189,6 +188,4 @@ class _Writer:
         elif key == "__defaults__" and value is None:
             return  # New defaults cannot change a call that needed none.
         elif key != "__class__" or name in self.constants:
-            plain = key.isidentifier() and not keyword.iskeyword(key) and value is not MISSING
-            found = f"{name}.{key}" if plain else f"read({name}, {key!r})"
-            self.match(found, value, is_namespace=key == "__dict__")
+            self.match(attribute_code(name, key, value), value, is_namespace=key == "__dict__")

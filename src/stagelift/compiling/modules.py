@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from stagelift.runtime import twins
+
 _MODULES = {"torch.Module", "equinox.Module", "flax.Module", "tensorflow.Module", "keras.Layer"}
 
 
@@ -31,9 +33,7 @@ def jitted(module: Any, static: frozenset[int | str], wrap: Callable[..., Any]) 
 
 
 def _view(cls: type, module: Any) -> Any:
-    view: Any = object.__new__(cls)
-    object.__setattr__(view, "__dict__", vars(module))
-    return view
+    return twins.sharing(object.__new__(cls), module)
 
 
 @functools.cache

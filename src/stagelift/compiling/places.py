@@ -1,20 +1,9 @@
-"""Read and write the places that a fingerprint has read: globals, cells, attributes and items."""
+"""Write to the places that a fingerprint has read: globals, cells, attributes and items."""
 
 from collections import OrderedDict
 from typing import Any
 
-from stagelift.identity.guards import MISSING, Read, read, same
-
-
-def content_of(place: Read) -> Any:
-    """What the place holds now, in the form of `place.value`."""
-    kind, holder, key, _ = place
-    if kind == "entries":
-        mapping = vars(holder) if isinstance(holder, type) else holder
-        return tuple(key.keys(mapping)), tuple(key.values(mapping))
-    if kind == "contents":
-        return tuple(holder)
-    return holder.get(key, MISSING) if kind == "item" else read(holder, key)
+from stagelift.identity.guards import MISSING, read, same
 
 
 def is_same(kind: str, first: Any, second: Any) -> bool:
@@ -24,7 +13,7 @@ def is_same(kind: str, first: Any, second: Any) -> bool:
 
 
 def write(kind: str, holder: Any, key: Any, value: Any = MISSING) -> None:
-    """The opposite of `content_of`. It runs none of the holder's own methods."""
+    """The opposite of `guards.content_of`. It runs none of the holder's own methods."""
     if kind == "contents":
         if isinstance(holder, list):
             return list.__setitem__(holder, slice(None), value)

@@ -10,7 +10,7 @@ from stagelift.compiling import modules, places
 from stagelift.compiling.calls import Call
 from stagelift.compiling.frameworks import Traced
 from stagelift.compiling.results import Ending, EndingWriter
-from stagelift.identity.guards import Read
+from stagelift.identity.guards import Read, content_of
 from stagelift.runtime import session, text
 from stagelift.runtime.backend import tracing_backend
 from stagelift.staging import api, calls
@@ -42,8 +42,7 @@ def trace(call: Call) -> tuple[Traced, Ending, bool]:
 
     def body(stand_ins: list[Any], is_output: Callable[[Any], bool]) -> list[Any]:
         swap = _Swap(call.inputs, stand_ins)
-        distinct = {(id(r.holder), r.kind, r.key): i for i, r in enumerate(call.reads)}.values()
-        started = {position: swap.content(call.reads[position]) for position in distinct}
+        started = {n: swap.content(r) for n, r in call.snapshot.walker.guards.places().items()}
         args, values = swap(call.args), swap(tuple(call.kwargs.values()))
         try:
             for position, content in started.items():
@@ -52,7 +51,7 @@ def trace(call: Call) -> tuple[Traced, Ending, bool]:
             writer = EndingWriter(call, swap.originals, _checked(call, is_output))
             for position, before in started.items():
                 place = call.reads[position]
-                if not places.is_same(place.kind, before, now := places.content_of(place)):
+                if not places.is_same(place.kind, before, now := content_of(*place[:3])):
                     _note_write(writer, position, place, before, now)
             endings.append(writer.ending(result))
             return writer.outputs
@@ -70,7 +69,7 @@ def run_program(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _put(place: Read, content: Any) -> None:
-    if not places.is_same(place.kind, content, places.content_of(place)):
+    if not places.is_same(place.kind, content, content_of(*place[:3])):
         places.write(place.kind, place.holder, place.key, content)
 
 

@@ -116,6 +116,10 @@ def encode(value: object) -> bytes:
     return marshal.dumps(value, 2)  # type: ignore[arg-type]
 
 
+def digest_of(value: object, size: int = 16) -> str:
+    return blake3(encode(value)).hexdigest(size)
+
+
 def bytecode_form(code: CodeType) -> Form:
     """The form of a function that has no source. It renames nothing."""
     form = Form()

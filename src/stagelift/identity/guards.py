@@ -25,6 +25,20 @@ def read(owner: object, name: str) -> Any:
         return MISSING
 
 
+def _views(holder: Any, base: Any) -> tuple[Any, Any]:
+    mapping = vars(holder) if isinstance(holder, type) else holder
+    return base.keys(mapping), base.values(mapping)
+
+
+def content_of(kind: str, holder: Any, key: Any) -> Any:
+    """What a place holds now, in the form of a read's `value`. An empty one holds MISSING."""
+    if kind == "entries":
+        return tuple(map(tuple, _views(holder, key)))
+    if kind == "contents":
+        return tuple(holder)
+    return holder.get(key, MISSING) if kind == "item" else read(holder, key)
+
+
 def same(items: Collection[object], saved: tuple[object, ...]) -> bool:
     return len(items) == len(saved) and all(map(operator.is_, items, saved))
 
@@ -34,49 +48,33 @@ class Guards:
         self.complete = True  # False once something was read that can change unseen
         self.volatile: list[Any] = []  # values whose own content can, like arrays
         self.reads: list[Read] = []
-        self._tests: dict[tuple[object, ...], tuple[str, tuple[object, ...]]] = {}
+
+    def _watch(self, kind: str, holder: Any, key: Any = None) -> Any:
+        self.reads.append(Read(kind, holder, key, value := content_of(kind, holder, key)))
+        return value
 
     def item(self, mapping: Mapping[str, Any], key: str) -> Any:
-        """Read `mapping[key]`, or MISSING, and watch it."""
-        value = mapping.get(key, MISSING)
-        test = "{1} not in {0}" if value is MISSING else "{0}[{1}] is {2}"
-        self._tests[id(mapping), "item", key] = test, (mapping, key, value)
-        self.reads.append(Read("item", mapping, key, value))
-        return value
+        return self._watch("item", mapping, key)
 
     def attribute(self, owner: object, name: str) -> Any:
-        """Read an attribute that runs no code, or MISSING, and watch it."""
-        value = read(owner, name)
-        plain = name.isidentifier() and not keyword.iskeyword(name) and value is not MISSING
-        test = f"{{0}}.{name} is {{1}}" if plain else "read({0}, {2}) is {1}"
-        self._tests[id(owner), "attribute", name] = test, (owner, value, name)
-        self.reads.append(Read("attribute", owner, name, value))
-        return value
+        """For one that runs no code."""
+        return self._watch("attribute", owner, name)
 
-    def contents(self, items: Collection[Any]) -> tuple[Any, ...]:
-        """Read the items of a list or a set, and watch them."""
-        self.reads.append(Read("contents", items, None, saved := self._watch(items)))
-        return saved
+    def contents(self, items: Collection[Any]) -> Any:
+        return self._watch("contents", items)
 
-    def entries(self, holder: Any, base: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Read the keys and values that a mapping, or a class, holds as a `base`."""
-        mapping = vars(holder) if isinstance(holder, type) else holder
-        keys = self._watch(mapping if type(mapping) is base else base.keys(mapping))
-        values = self._watch(base.values(mapping)) if keys else ()
-        self.reads.append(Read("entries", holder, base, (keys, values)))
-        return keys, values
-
-    def _watch(self, items: Collection[Any]) -> tuple[Any, ...]:
-        saved = tuple(items)
-        self._tests[id(items), "contents"] = (
-            "same({0}, {1})" if saved else "not {0}",
-            (items, saved),
-        )
-        return saved
+    def entries(self, holder: Any, base: Any) -> Any:
+        """The keys and the values that a mapping, or a class, holds as a `base`."""
+        return self._watch("entries", holder, base)
 
     def mapping(self, holder: Mapping[Any, Any] | type) -> dict[Any, Any]:
         base = MappingProxyType if isinstance(holder, type) else type(holder)
         return dict(zip(*self.entries(holder, base), strict=True))
+
+    def places(self) -> dict[int, Read]:
+        """One read of each place, by its position among all the reads."""
+        last = {(id(r.holder), r.kind, r.key): n for n, r in enumerate(self.reads)}
+        return {n: self.reads[n] for n in last.values()}
 
     def compile(self) -> Callable[[], bool]:
         """All the tests as one expression, which runs several times faster than a loop would."""
@@ -84,11 +82,29 @@ class Guards:
             return lambda: False
         namespace: dict[str, Any] = {"same": same, "read": read}
         clauses = ["True"]
-        for number, (test, operands) in enumerate(self._tests.values()):
-            names = [f"_{number}_{position}" for position in range(len(operands))]
-            namespace.update(zip(names, operands, strict=True))
-            clauses.append(test.format(*names))
+        for place in self.places().values():
+            for test, *operands in _tests(*place):
+                names = [f"_{len(clauses)}_{position}" for position in range(len(operands))]
+                namespace.update(zip(names, operands, strict=True))
+                clauses.append(test.format(*names))
         return define("hold", _TEMPLATE.format(" and ".join(clauses)), namespace)
+
+
+def _tests(kind: str, holder: Any, key: Any, value: Any) -> list[tuple[Any, ...]]:
+    """Each is an expression, then what fills it."""
+    if kind == "item":
+        return [("{1} not in {0}" if value is MISSING else "{0}[{1}] is {2}", holder, key, value)]
+    if kind == "attribute":
+        return [(f"{attribute_code('{0}', key, value)} is {{1}}", holder, value)]
+    pairs = [(holder, value)]
+    if kind == "entries":
+        pairs = list(zip(_views(holder, key), value, strict=True))[: 2 if value[0] else 1]
+    return [("same({0}, {1})" if saved else "not {0}", items, saved) for items, saved in pairs]
+
+
+def attribute_code(holder: str, name: str, value: Any) -> str:
+    plain = name.isidentifier() and not keyword.iskeyword(name) and value is not MISSING
+    return f"{holder}.{name}" if plain else f"read({holder}, {name!r})"
 
 
 def define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:

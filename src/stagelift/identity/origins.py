@@ -32,6 +32,12 @@ def is_installed_file(path: str) -> bool:
     )
 
 
+def named(module: str, qualname: str) -> Any:
+    """What `pickle` would find under these names, or None."""
+    steps, home = qualname.split("."), sys.modules.get(module)
+    return functools.reduce(lambda owner, step: getattr(owner, step, None), steps, home)
+
+
 def is_users(function: object) -> TypeGuard[FunctionType]:
     return type(function) is FunctionType and not package_of_callable(function)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from blake3 import blake3
 
 from stagelift.identity.files import file_digest, named_files
-from stagelift.identity.forms import IMPORTERS, OBSERVED_BY, Detail, encode
+from stagelift.identity.forms import IMPORTERS, OBSERVED_BY, Detail, digest_of, encode
 from stagelift.identity.graph import GraphWalker
 from stagelift.identity.origins import PYTHON, is_installed_file, is_users
 from stagelift.identity.settings import changed_settings
@@ -32,7 +32,7 @@ def fingerprint(function: Callable[..., object]) -> str:
     if not callable(function):
         raise TypeError(f"fingerprint takes a function, not {type(function).__name__}")
     call = Snapshot(function).call({})
-    return blake3(encode((call.key, sorted(call.surroundings().items())))).hexdigest()
+    return digest_of((call.key, sorted(call.surroundings().items())), 32)
 
 
 class Snapshot:
@@ -182,7 +182,7 @@ class CallDigest:
     def _variables(self) -> dict[str, str]:
         is_asked = not self.words.isdisjoint(("environ", "getenv"))
         names = self.strings() & os.environ.keys() if is_asked else ()
-        return {f"variable {n}": blake3(encode(os.environ[n])).hexdigest(16) for n in names}
+        return {f"variable {n}": digest_of(os.environ[n]) for n in names}
 
     def imports_by_name(self) -> bool:
         return "sys.modules" in self.words or not self.words.isdisjoint(IMPORTERS)
@@ -199,7 +199,7 @@ class CallDigest:
     def parts(self) -> dict[str, str]:
         """A short digest of each argument, function, global and package, by its label."""
         parts = {
-            label: blake3(encode(value)).hexdigest(6)
+            label: digest_of(value, 6)
             for label, value in self._arguments.items()
             if type(value) in SCALARS
         }

@@ -174,7 +174,7 @@ class ValueWalker(ABC):
         """The items that `value` holds as a `cls`, however a subclass may present them."""
         if issubclass(cls, dict):
             self.emit("dict")
-            return self.guards.entries(value, cls)
+            return tuple(self.guards.entries(value, cls))
         if cls is tuple or cls is frozenset or type(value).__iter__ is not cls.__iter__:
             items = tuple(cls.__iter__(value))
             self.guards.complete &= cls is tuple or cls is frozenset

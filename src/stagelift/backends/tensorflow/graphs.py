@@ -34,7 +34,7 @@ def cond(test: Tensor, then: Body, otherwise: Body) -> Tensors:
         graph = _region_of(body, ()).graph
         with graph.as_default():
             outputs = body()
-            private.close_arm(graph, outputs or [test])  # Effects need a result to wait for them.
+            private.close(graph, [], outputs or [test])  # Effects need a result to wait for them.
         graphs.append(graph)
     results = private.cond(test, *graphs)
     ordering.note_control_flow(results[0].op, graphs)

@@ -183,7 +183,7 @@ def tracing_into(graph: Any) -> Iterator[None]:
     graph.collective_manager_ids_used = order.collective_manager_ids_used
 
 
-def _close(graph: Any, inputs: Tensors, outputs: Tensors) -> None:
+def close(graph: Any, inputs: Tensors, outputs: Tensors) -> None:
     """Call inside `graph`. Its results wait for its effects, or a caller could skip those."""
     results = [graph.capture(tensor) for tensor in outputs]
     deferred = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
@@ -201,14 +201,10 @@ def _close(graph: Any, inputs: Tensors, outputs: Tensors) -> None:
     graph.variables = graph._watched_variables
 
 
-def close_arm(graph: Any, outputs: Tensors) -> None:
-    _close(graph, [], outputs)
-
-
 def close_body(graph: Any, state: Tensors, outputs: Tensors, one: Tensor) -> None:
     """The gradient of a loop expects its counter and its bound before the state."""
     counter, bound = (placeholder(tf.int32, tf.TensorShape(())) for _ in range(2))
-    _close(graph, [counter, bound, *state], [operation("AddV2", counter, one), *outputs])
+    close(graph, [counter, bound, *state], [operation("AddV2", counter, one), *outputs])
     graph.outputs.insert(1, bound)
     graph.outputs += graph.inputs[len(graph.outputs) :]
 
@@ -241,10 +237,6 @@ def writes_variable(node: Any) -> bool:
 def beside(tensor: Tensor) -> Any:
     """A context in which new tensors can be used wherever `tensor` can."""
     return tensor.graph.as_default() if tf.is_symbolic_tensor(tensor) else tf.init_scope()
-
-
-def with_less_known(tensor: Tensor, shape: tf.TensorShape) -> Tensor:
-    return tf.compat.v1.placeholder_with_default(tensor, shape)
 
 
 def with_python_function(function: Any, python: Callable[..., Any]) -> Any:

@@ -102,7 +102,8 @@ def _split_sparse(value: tf.SparseTensor) -> Parts:
         with private.beside(value.indices):
             sizes = [0, *(size or 0 for size in value.shape)] if value.shape.rank else [0]
             shape = tf.TensorShape([0]).concatenate(value.shape)
-            known["stagelift_outline"] = private.with_less_known(tf.zeros(sizes, tf.int32), shape)
+            empty = tf.zeros(sizes, tf.int32)
+            known["stagelift_outline"] = tf.compat.v1.placeholder_with_default(empty, shape)
     fields = value.indices, value.values, value.dense_shape, known["stagelift_outline"]
     return Parts(tf.SparseTensor, fields, rebuild)
 
