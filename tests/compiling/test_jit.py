@@ -200,6 +200,32 @@ def test_a_variable_that_a_memoized_helper_read_earlier(monkeypatch):
         same(jit(lambda x: x * scale())(X), X * value)
 
 
+def memoized(weights):
+    doubled = functools.cache(lambda: weights * 2)
+    return lambda x: x * doubled()
+
+
+def compiled_object(weights):
+    class Scaler:
+        def __call__(self, x):
+            return x * weights * 2
+
+    return jax.jit(Scaler())
+
+
+def compiled_out_of_sight(weights):
+    inner = jax.checkpoint(lambda x: x * weights * 2)
+    return stagelift.do_not_convert(lambda x: inner(x))
+
+
+@pytest.mark.parametrize("make", [memoized, compiled_object, compiled_out_of_sight])
+def test_weights_that_a_helper_has_already_kept_do_not_reach_a_later_process(make):
+    for weights in (X + 1, X + 2):
+        helper = make(weights)
+        helper(X)
+        same(jit(lambda x: helper(x))(X), X * weights * 2)
+
+
 def test_containers_go_in_and_come_out(builds):
     def function(box, pair, *, extra):
         made = [Box(box.value + pair.first, "new"), Pair(extra["b"], None)]

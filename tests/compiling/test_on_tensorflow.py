@@ -92,3 +92,17 @@ def test_a_second_process_converts_nothing_and_names_the_new_line(script):
     """
     assert script(text) == ("2.0\nline 5", True)
     assert script("\n" + text) == ("2.0\nline 6", False)
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_an_inner_tf_function_keeps_no_weights(is_traced):
+    def helper(weights):
+        return tf.function(lambda x: x * weights, autograph=False)
+
+    x = tf.ones(2)
+    for weights in (x + 1, x + 2):
+        inner = helper(weights)
+        if is_traced:
+            inner(x)
+        np.testing.assert_allclose(jit(lambda x: inner(x))(x), weights)
+        np.testing.assert_allclose(inner(x), weights)

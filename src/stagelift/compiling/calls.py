@@ -14,6 +14,7 @@ from stagelift.errors import Location, StagingError
 from stagelift.identity import Snapshot
 from stagelift.identity.forms import digest_of
 from stagelift.identity.guards import Read
+from stagelift.identity.known_types import class_name
 from stagelift.identity.libraries import without_own_wrappers
 from stagelift.identity.values import CODE, SCALARS
 
@@ -39,8 +40,9 @@ class Call:
             self.framework = self._framework_in_use()
             self.snapshot = self._look() if self.framework else self.snapshot
         self.pinned = self._pinned()
-        if unreachable := {id(v) for v in self.replaced() if id(v) in self.pinned}:
-            self._by_value |= unreachable
+        unreachable = {id(value) for value in self.replaced() if id(value) in self.pinned}
+        if constants := unreachable | self._remembered():
+            self._by_value |= constants
             self.snapshot = self._look()
             self.pinned = self._pinned()
         self.digest = self.snapshot.call({})
@@ -71,6 +73,18 @@ class Call:
                 "pass a JAX, PyTorch or TensorFlow array.",
             )
         return next(iter(found), None)
+
+    def _remembered(self) -> set[int]:
+        """The inputs that a helper with a cache of its own captures, and may hold on to."""
+
+        def captured_by(kind: str) -> list[Any]:
+            helpers = [v for v in self.snapshot.walker.opened if class_name(type(v)) == kind]
+            return Snapshot(helpers, self._describe).inputs if helpers and self.inputs else []
+
+        compiled = captured_by("tensorflow.Function")
+        # A variable is read anew on each call of a compiled function.
+        kept = [value for value in compiled if self.compiler.has_stand_in(value)]
+        return set(map(id, kept + captured_by("functools._lru_cache_wrapper")))
 
     def _pinned(self) -> set[int]:
         """The objects that are also held where no read has seen them, as by a `partial`."""

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from stagelift.identity.known_types import class_name
 from stagelift.runtime import twins
 
 _MODULES = {"torch.Module", "equinox.Module", "flax.Module", "tensorflow.Module", "keras.Layer"}
 
 
 def is_module(value: object) -> bool:
-    names = (f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in type(value).__mro__)
-    return not _MODULES.isdisjoint(names)
+    return not _MODULES.isdisjoint(map(class_name, type(value).__mro__))
 
 
 def _entry_name(cls: type) -> str:

@@ -39,12 +39,17 @@ def register_digest(cls: type[T], content: Callable[[T], object]) -> None:
     recipe_for.cache_clear()
 
 
+def class_name(cls: type) -> str:
+    """Such as "torch.Module": libraries move classes between their own modules."""
+    return f"{str(cls.__module__).partition('.')[0]}.{cls.__name__}"
+
+
 @functools.lru_cache(maxsize=1024)
 def recipe_for(cls: type) -> Recipe | None:
     for base in cls.__mro__:
-        package = str(base.__module__).partition(".")[0]
-        recipe = _registered.get(base) or _RECIPES.get(f"{package}.{base.__name__}")
-        if recipe := recipe or (_TYPING if package == "typing" and base is cls else None):
+        name = class_name(base)
+        recipe = _registered.get(base) or _RECIPES.get(name)
+        if recipe := recipe or (_TYPING if name.startswith("typing.") and base is cls else None):
             return recipe
     return None
 

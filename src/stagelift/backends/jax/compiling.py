@@ -20,7 +20,6 @@ from stagelift.backends.jax import (
     loop_derivatives,
     modules,
     private,
-    wrappers,
 )
 from stagelift.backends.jax.loop_primitive import loop, loop_p, select_lanes, split
 from stagelift.backends.jax.loop_rewrite import equations, evaluate, inside, rebind
@@ -37,7 +36,7 @@ class Traced:
         outer = private.trace_state()
 
         def program(*stand_ins: Any) -> list[Any]:
-            with modules.transparent_to_nnx(outer), wrappers.always_inlined():
+            with modules.transparent_to_nnx(outer), private.without_earlier_traces():
                 return body(list(stand_ins), lambda value: isinstance(value, jax.Array))
 
         self.inputs, self.program = inputs, jax.make_jaxpr(program)(*inputs)

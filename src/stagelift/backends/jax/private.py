@@ -5,13 +5,14 @@ Some are also in `jax.extend`, whose import takes longer than most traces.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from jax._src import callback as _callback
 from jax._src import checkify as _checkify
+from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import effects as _effects
@@ -59,6 +60,7 @@ _JVPTrace: Any = _ad.JVPTrace
 _set_current_trace: Any = _core.set_current_trace
 NamedAxisEffect = _core.NamedAxisEffect
 STATE_EFFECTS = (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect)
+_contexts = count(1 << 20)
 
 _source_info.register_exclusion(str(Path(errors.__file__).parent))
 
@@ -120,6 +122,14 @@ def batch_in_front(primitive: Any) -> None:
         return primitive.bind(*map(in_front, operands, dims)), 0
 
     _batching.fancy_primitive_batchers[primitive] = rule
+
+
+def without_earlier_traces() -> Any:
+    """A context in which `jit`, `scan` and the like trace anew, and so see globals as they are.
+
+    JAX keys its traces by this setting, which means nothing until a program is compiled.
+    """
+    return _config.jax_xla_profile_version(next(_contexts))
 
 
 def user_stack(equation: JaxprEqn | None = None) -> list[errors.Location]:

@@ -1,9 +1,7 @@
 """JAX's own callables that hold a function of the user's."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,19 +17,6 @@ TRANSFORMATIONS = frozenset(
     "vmap grad value_and_grad jit checkpoint remat jacfwd jacrev hessian jvp vjp scan map "  # noqa: SIM905
     "eval_shape filter_vmap filter_grad filter_value_and_grad filter_jit filter_checkpoint".split()
 )
-
-
-_always_inlined = ContextVar("always_inlined", default=False)
-
-
-@contextlib.contextmanager
-def always_inlined() -> Iterator[None]:
-    """For a trace that must see globals as they are now, and not as a cached trace saw them."""
-    token = _always_inlined.set(True)
-    try:
-        yield
-    finally:
-        _always_inlined.reset(token)
 
 
 def adapted(function: Any, convert: Convert) -> Any:
@@ -62,8 +47,6 @@ def _inlined_if_needed(jitted: Any, convert: Convert) -> Any:
     if convert(root) is root:
         return jitted
     inlined = convert(jitted.__wrapped__)
-    if _always_inlined.get():
-        return inlined
 
     def call(*arguments: Any, **options: Any) -> Any:
         session = current()
