@@ -119,3 +119,16 @@ def test_a_second_process_imports_no_compiler(script):
     """
     assert script(text) == ("0.75 True", True)
     assert script(text.replace("halve", "shrink")) == ("0.75 False", False)
+
+
+@pytest.mark.slow
+def test_a_fixed_matrix_and_a_size_that_depends_on_data():
+    def iterate(matrix, v):
+        while v.norm() > 0.1:
+            v = matrix @ v - torch.tensor([0.0, 0.0, 0.01])
+        found = v[v > 0]
+        return v / found.max() if len(found) else v
+
+    matrix, jitted = torch.tensor([[1.0, 2, 0], [0, 1, 3], [1, 0, 0]]) / 5, jit(iterate)
+    for v in (torch.ones(3), -torch.ones(3)):
+        assert_close(jitted(matrix, v), iterate(matrix, v))

@@ -98,3 +98,15 @@ def test_a_custom_backward_is_never_dropped():
     assert graph(torch.ones(2)).tolist() == [1, 1]
     with pytest.raises(NotImplementedError):
         graph(torch.ones(2, requires_grad=True)).sum().backward()
+
+
+def test_a_loop_whose_test_compares_its_state():
+    def program(x):
+        size, limit, count = x.abs().sum(), torch.tensor(2), 0
+        while size > 0.7:
+            size, count = size * 0.5 - 0.1, count + 1
+        while limit < x.numel():
+            limit = limit * 2
+        return size + count, limit
+
+    assert_agrees(program, [1.0, 2.0, 3.0], [0.1, 0.2, 0.0], stage=exported, gradients=True)

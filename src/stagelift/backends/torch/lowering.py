@@ -56,7 +56,7 @@ def lower(
                 if editor.for_onnx:
                     _outline_for_onnx(editor, region, bool(opened), has_loop)
                 else:
-                    _outline_for_autograd(editor, region)
+                    _outline_for_autograd(editor, region, stands_alone)
     if stands_alone:
         gradients.avoid_copy(editor, list(editor.graph.nodes))
     for node in editor.graph.nodes:
@@ -85,10 +85,12 @@ def _is_kept(editor: Editor, region: Region) -> bool:
     return True
 
 
-def _outline_for_autograd(editor: Editor, region: Region) -> None:
+def _outline_for_autograd(editor: Editor, region: Region, stands_alone: bool) -> None:
     if region.is_loop:
         test: Any = region.end.args[0].args[1]  # type: ignore[union-attr]
         tuning.sink_test(editor, region)
+        if stands_alone:
+            tuning.hoist_numbers(editor, region)
     if gradients.is_differentiable(editor, region):
         gradients.check_random(editor, region)
         if region.is_loop:

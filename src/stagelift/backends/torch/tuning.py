@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from stagelift.backends.torch import private
 from stagelift.backends.torch.editor import Editor, aten, is_tensor, tags, value
 from stagelift.backends.torch.regions import Region
 
 _MAX_SIDE = 128
+_WITH_TENSOR = {op.Tensor: op.Tensor for op in (aten.add, aten.sub, aten.mul)}
+_WITH_TENSOR |= {op.Scalar: op.Tensor for op in (aten.lt, aten.le, aten.gt, aten.ge)}
 
 
 def sink_test(editor: Editor, region: Region) -> None:
@@ -33,6 +36,29 @@ def sink_test(editor: Editor, region: Region) -> None:
         editor.erase([flag])
         if not later.users:
             editor.erase([later])
+
+
+def hoist_numbers(editor: Editor, region: Region) -> None:
+    """Make constants once: run operator by operator, a loop makes a tensor of each every trip."""
+
+    def with_tensor(target: Any, arguments: Any) -> tuple[Any, Any]:
+        if target not in _WITH_TENSOR or len(arguments) != 2 or not is_tensor(arguments[0]):
+            return target, arguments
+        (tensor, number), dtype = arguments, value(arguments[0]).dtype
+        if type(number) not in (int, float) or dtype not in (torch.float32, torch.float64):
+            return target, arguments
+        if not abs(number) <= torch.finfo(dtype).max:
+            return target, arguments
+        return _WITH_TENSOR[target], (tensor, editor.full([], number, dtype, tensor))
+
+    editor.at(region.first)
+    region.test = with_tensor(*region.test)
+    results = region.arms[0].results()
+    for node in region.nodes():
+        if node.target is not aten.full.default:
+            private.retarget(node, *with_tensor(node.target, node.args), node.op)
+        elif not (node.all_input_nodes or node in editor.written_homes or node in results):
+            region.first.prepend(node)
 
 
 def store_by_columns(editor: Editor, region: Region) -> None:
