@@ -360,9 +360,11 @@ def test_an_iterator_made_beside_an_argument_that_may_raise(agrees):
             if value > 0:
                 yield value
 
-    @agrees(0.5, 2.0, -1.0)
+    @agrees(0.5, 2.0, 3.0, -1.0)
     def _(xp, x):
         try:
+            for value in above([checked(x * 0.4)]):
+                x = x + value * 0.1
             return sum(above((x, checked(x)))) + sum(reversed([x, checked(x)]))
         except ValueError:
             return -x

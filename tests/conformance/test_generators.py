@@ -1,5 +1,6 @@
 """Generators and iterators whose items depend on traced values."""
 
+import collections
 import itertools
 import math
 import statistics
@@ -185,3 +186,34 @@ def test_slices_and_methods_of_a_list_of_traced_length(agrees):
         first = kept.pop(0)
         kept.reverse()
         return first, kept[0], sum(kept[-2:]), len(kept[:0:-2]), sorted(kept, reverse=True)[0]
+
+
+def test_a_window_of_recent_values(agrees):
+    @agrees(0.05, 0.25, 50.0)
+    def _(xp, x):
+        recent = collections.deque([x], maxlen=3)
+        while x > 0.1:
+            x = x * 0.5
+            recent.append(x)
+        return sum(recent) / len(recent), recent[0], recent[-1]
+
+
+def test_a_queue(agrees):
+    @agrees(*ROWS)
+    def _(xp, xs):
+        queue = collections.deque()
+        for x in xs:
+            if x > 3:
+                queue.append(x)
+            elif x > 0:
+                queue.appendleft(x)
+        return queue.popleft() if queue else xs[0], len(queue)
+
+
+def test_loops_over_a_slice_of_traced_size(agrees):
+    @agrees((ROWS[0], 2), (ROWS[1], 9), (ROWS[0], -1), (ROWS[1], 0))
+    def _(xp, xs, n):
+        total = xs[0]
+        for x, y in zip(xs[:n], xs[n:], strict=False):
+            total = total * 2 + x * y
+        return total, sum(xs[1:n]), len([x for x in xs[:n] if x > 0])

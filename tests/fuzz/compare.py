@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
@@ -130,7 +130,7 @@ class Referee:
             return value == math.inf or (abs(value) <= _LARGEST and value * _FINEST % 1 == 0)
         if isinstance(value, support.State | support.Box):
             value = vars(value)
-        if isinstance(value, tuple | list | dict):
+        if isinstance(value, tuple | list | dict | deque):
             return all(map(self.fits, value.values() if type(value) is dict else value))
         if not hasattr(type(value), "shape"):
             return True

@@ -14,6 +14,7 @@ import textwrap
 
 PARAMETERS = "xp, state, x, y, n, xs"
 HEADER = """\
+import collections
 import contextlib
 import itertools
 import math
@@ -43,6 +44,7 @@ INITIAL = {
     "alias": ["cells"],
     "slots": ["[x, y]"],
     "out": ["[]", "[y]", "[x, y]"],
+    "recent": ["collections.deque(maxlen=2)", "collections.deque([x], 3)"],
     "table": ["{'weight': y, 'size': 1}"],
     "box": ["Box(x, 0)"],
     "other": ["Box(y, 2)"],
@@ -71,6 +73,7 @@ SUMMARIES = {
     "alias": ("whole", "(alias[0] - alias[1] + 3 * alias[2])"),
     "slots": ("tensor", "(slots[0] - 2 * slots[1])"),
     "out": ("number", "(sum(out) + len(out))"),
+    "recent": ("number", "(sum(recent) - len(recent))"),
     "table": ("tensor", "(table['weight'] - table['size'])"),
     "box": ("tensor", "(box.weight + 2 * box.size)"),
     "other": ("tensor", "(other.weight - 3 * other.size)"),
@@ -176,8 +179,9 @@ FIXED = {
     "vector": _rule("2* xs | 2* row | (xs - <tensor>) | (row + xs)"),
     "tensors": _rule("""
         6* xs | 4* row | 2* reversed(xs) | 2* list(slots) | 2* (<tensor>, <tensor>) | 2* out[:]
-        out[-2:] | sorted(out)"""),
+        out[-2:] | sorted(out) | list(recent)"""),
     "stream": _rule("""
+        (e@ for e@ in xs[:<whole>])
         2* above(<tensors>, <tensor!>) | (e@ + 1 for e@ in list(<tensors>) if e@ > 0)
         itertools.takewhile(lambda e@: e@ < 2, <tensors>) | map(abs, above(xs, 0))"""),
     "wholes": _rule("3* <short> | 3* <long>"),
@@ -221,7 +225,7 @@ SIMPLE = _rule("""
     print(#) | print('# {} {}'.format(<real>, <whole>))
     3* found = (<tensor>, <whole>) | found = None | counts[mode] += 1 | counts['b'] = <whole>
     boxes[<whole> % 2].size += 1 | pick = boxes[<whole> % 2] | cells.sort() | x, y = y, <tensor>
-    u = out.pop(0) | out.reverse()
+    u = out.pop(0) | out.reverse() | 2* recent.append(<tensor>) | u = recent.popleft()
     out[-1] = <tensor> | out.clear() | 2* out.extend([<tensor>, y]) | t, *_ = slots
     cells[0], cells[1] = cells[1], <whole> | box, other = other, box | <test> and box.grow(<number>)
     print(#, cells, best is None) | 3* helper(xp, state, <tensor>, <tensor>, n, xs)""")

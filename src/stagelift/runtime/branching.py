@@ -57,7 +57,7 @@ def truth(value: Any) -> Any:
         test = numbers.test_of(value if value.kind is bool else value != 0)
     elif kind is choices.Choice:
         test = numbers.test_of(choices.dispatch(value, lambda v: numbers.from_test(truth(v))))
-    elif kind is sequences.Range or (kind is list and sequences.has_segment(value)):
+    elif kind is sequences.Range or sequences.has_segment(value):
         test = truth(sequences.length(value))
     elif session.backend.is_traced(value):
         test = _tensor_truth(value)

@@ -71,8 +71,8 @@ def split(value: Any, finish_text: bool = False) -> Parts | None:
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return Parts(Structure(kind, value._fields), value, partial(tuple.__new__, kind))  # type: ignore[attr-defined]
     if kind is Content:
-        key = Structure(value.kind, value.keys)
-        return Parts(key, value.values, lambda c: Content(value.kind, value.keys, tuple(c)))
+        key = Structure(value.kind, value.keys, value.limit)
+        return Parts(key, value.values, lambda c: dataclasses.replace(value, values=tuple(c)))
     if kind is Raised:
         return _split_raised(value)
     if isinstance(value, Staged):
@@ -122,8 +122,7 @@ def _split_collection(value: Any) -> Parts:
         ContentSlot(result, None, "").set(Content(content.kind, content.keys, tuple(values)))
         return result
 
-    extra = value.maxlen if isinstance(value, deque) else None
-    return Parts(Structure(type(value), content.keys, extra), content.values, rebuild)
+    return Parts(Structure(type(value), content.keys, content.limit), content.values, rebuild)
 
 
 def _split_object(value: Any) -> Parts:

@@ -6,6 +6,7 @@
 
 import dis
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -213,7 +214,8 @@ def _captures(function: FunctionType) -> list[int]:
 
 
 def is_list(form: Form) -> bool:
-    return isinstance(form, Node) and form.parts.key == containers.Structure(list)
+    """Whether its length may be traced, as a list's or a deque's may."""
+    return isinstance(form, Node) and getattr(form.parts.key, "kind", None) in (list, deque)
 
 
 def split_tail(form: Node, fixed: int) -> tuple[list[Form], float]:
@@ -280,7 +282,7 @@ class Joiner:
         if isinstance(a, Scalar | Array) and isinstance(b, Scalar | Array):
             return self._arrays(a, b, first)
         if isinstance(a, Node) and isinstance(b, Node):
-            if is_list(a) and is_list(b):
+            if is_list(a) and a.parts.key == b.parts.key:
                 return self._lists(a, b, first)
             if a.parts.key == b.parts.key and len(a.children) == len(b.children):
                 return self._node(a, b, first, self._children(a, b, len(a.children)))
@@ -367,6 +369,8 @@ class Joiner:
             growth = old.growth if isinstance(old, Run) else 0
             if has_list_tensors():
                 capacity = math.inf
+            elif (limit := getattr(a.parts.key, "extra", None)) is not None:
+                capacity = limit - fixed
             elif not self.in_loop:
                 capacity = max(capacity, wanted)
             elif wanted - capacity > growth:
@@ -427,7 +431,7 @@ def _is_reordered(a: Node, b: Node) -> bool:
 
 def _is_collection(form: Form) -> bool:
     kind = getattr(form.parts.key, "kind", object) if isinstance(form, Node) else object
-    return issubclass(kind, tuple | list | dict)
+    return issubclass(kind, tuple | list | dict | deque)
 
 
 def alternatives(form: Form) -> list[Form]:
@@ -453,8 +457,6 @@ def show(form: Form) -> str:
         name = getattr(key, "kind", type(form.value)).__name__
         if name == "dict":
             return f"a dict with keys {list(key.names)}"  # type: ignore[attr-defined]
-        if name == "deque":
-            return f"a deque of {len(form.children)}"
         if fixed_length(form) < len(form.children):
             return f"a {name} of traced length"
         return f"a {name} of {len(form.children)}" if _is_collection(form) else f"a {name}"

@@ -103,6 +103,9 @@ def _plan(value: Any, tensors: Tensors, shown: bool, depth: int = 0) -> Finish:
         options = choices.options_of(value)
         tensors += [test for test, _ in options]
         return partial(_chosen, [_plan(option, tensors, shown) for _, option in options])
+    if kind is deque and sequences.has_segment(value):
+        listed, limit = _plan(list(value), tensors, shown), value.maxlen
+        return lambda arrays: deque(listed(arrays), limit)
     if sequences.has_segment(value):
         size, stacked = sequences.length(value), layout.stack(value)
         if stacked.grows:

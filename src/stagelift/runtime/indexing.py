@@ -169,7 +169,7 @@ def getitem(container: Any, key: Any) -> Any:
     if type(container) is sequences.Range:
         return container.item(_position(key, container.length, "range object"))
     if sequences.has_segment(container):
-        return _from_growing(container, key)
+        return _from_growing(list(container), key)
     if not _traced_part(key):
         return container[key]
     if isinstance(container, dict):
@@ -280,7 +280,13 @@ def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     at = numbers.tensor_of(index, int)
     buffers = [backend.put(b, at, backend.take(b, last)) for b in stacked.buffers]
     buffers = buffers if stacked.grows else [buffer[:-1] for buffer in buffers]
-    items[:] = [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)]
+    refill(items, [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)])
+
+
+def refill(items: Any, content: list[Any]) -> None:
+    """`items[:] = content`, for a list or a deque."""
+    branching.touch(items).clear()
+    items.extend(content)
 
 
 def pop(items: list[Any]) -> Any:

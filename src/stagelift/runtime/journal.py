@@ -141,14 +141,16 @@ class Content:
     kind: type
     keys: tuple[Any, ...] | None
     values: tuple[Any, ...]
+    limit: int | None = None  # a deque's `maxlen`
 
     @classmethod
     def of(cls, holder: Any) -> "Content":
         if isinstance(holder, dict):
             base = native_base(holder)
             return cls(dict, tuple(base.keys(holder)), tuple(base.values(holder)))
-        kind = list if isinstance(holder, list) else deque
-        return cls(kind, None, tuple(kind.__iter__(holder)))
+        if isinstance(holder, list):
+            return cls(list, None, tuple(list.__iter__(holder)))
+        return cls(deque, None, tuple(deque.__iter__(holder)), holder.maxlen)
 
     def same(self, other: "Content") -> bool:
         return (

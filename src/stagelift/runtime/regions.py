@@ -1,5 +1,6 @@
 """Traces one staged region, undoes what it wrote, and keeps the forms of those writes."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
@@ -177,7 +178,7 @@ def write(slot: Slot, value: Any) -> None:
     else:
         current().written[slot] = None
     if type(slot) is ContentSlot and forms.Segment in map(type, value.values):
-        if type(slot.holder) is not list or id(slot.holder) in current().wrapped:
+        if type(slot.holder) not in (list, deque) or id(slot.holder) in current().wrapped:
             raise refuse(
                 "the length of a list depends on a traced value, but it is a subclass of `list` "
                 "or a module's attribute, which code that is not converted reads",

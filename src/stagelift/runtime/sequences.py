@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -131,7 +132,7 @@ class Cursor:
 
 
 def has_segment(value: Any) -> bool:
-    return type(value) is list and forms.Segment in map(type, value)
+    return type(value) in (list, deque) and forms.Segment in map(type, value)
 
 
 def length(value: Any) -> Any:

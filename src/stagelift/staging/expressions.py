@@ -58,6 +58,10 @@ def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], given, None, [], [], None, []), body, **place)
 
 
+def returning(value: ast.expr) -> ast.Return:
+    return ast.Return(value, **at(value))
+
+
 def suspends(node: ast.AST) -> bool:
     kinds = ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith
     return any(isinstance(n, kinds) or getattr(n, "is_async", 0) for n in ast.walk(node))
@@ -65,6 +69,10 @@ def suspends(node: ast.AST) -> bool:
 
 def is_temporary(node: ast.AST) -> bool:
     return isinstance(node, ast.Call | ast.GeneratorExp)
+
+
+def _is_slice(node: ast.AST) -> bool:
+    return type(node) is ast.Subscript and type(node.slice) is ast.Slice
 
 
 class Rewriter:
@@ -348,6 +356,8 @@ class Rewriter:
         def argument(given: Any) -> Any:
             if consumes and given is first:
                 return self.visitor(given, name not in _DRAW) if self.full else self.inline(given)
+            if name in ("sum", "min", "max", "list", "sorted") and len(node.args) == 1:
+                return self.looped_over(given)
             return self.drawn(given, False) if draws else self.visit(given)
 
         arguments = list(map(argument, node.args))
@@ -362,8 +372,13 @@ class Rewriter:
     def drawn(self, node: Any, to_the_end: bool) -> Any:
         """The items of a loop, where nothing can draw from them after it."""
         is_range = getattr(getattr(node, "func", None), "id", None) == "range"
-        wanted = (to_the_end or is_temporary(node)) and not is_range
-        return hook("visited", node, self.visit(node)) if wanted else self.visit(node)
+        wanted = (to_the_end or is_temporary(node)) and not is_range and not _is_slice(node)
+        return hook("visited", node, self.visit(node)) if wanted else self.looped_over(node)
+
+    def looped_over(self, node: Any) -> Any:
+        if not _is_slice(node):
+            return self.visit(node)
+        return self.made(node, hook("rows", node, self.visit(node.value), self.visit(node.slice)))
 
     def _frame_call(self, node: ast.Call, name: str) -> Any:
         place, first = at(node), self.plan.first_parameter

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -182,8 +183,10 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 
 @overrides(list)
 def _list(items: Any) -> Any:
-    if type(items) in (list, choices.Choice):
-        return on_each(items, lambda option: option[:] if type(option) is list else _list(option))
+    if type(items) is choices.Choice:
+        return choices.dispatch(items, lambda option: protocols.made(_list(option)))
+    if type(items) in (list, deque):
+        return list(items)
     if type(items) is not sequences.Range:
         items = generators.exhausted(protocols.iterable(items))
     if type(items) in (generators.Visitor, sequences.Range):
@@ -363,6 +366,13 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
     elif isinstance(receiver, dict):
         if name == "get" and host.holds_staged(arguments[0], 20):
             return indexing.lookup(receiver, arguments[0], lambda: (*arguments, None)[1])
+    elif isinstance(receiver, deque):
+        if name not in ("clear", "copy") and any(
+            map(sequences.has_segment, (receiver, *arguments))
+        ):
+            if name in ("insert", "rotate", "extendleft") or name.startswith("_"):
+                forms.used_whole()
+            return calls.converted(prelude.deque_method)(receiver, name, *arguments)
     elif name == "extend" and type(receiver) is list:
         return branching.touch(receiver).extend(_list(*arguments))
     elif name in ("index", "count") and len(arguments) == 1:

@@ -23,7 +23,7 @@ _MODULES = {
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",
     "stagelift.staging.protocols": "and_ as_bool attribute binary chained divided getitem if_ in_ "
-    "in_place iterable made not_ not_in or_ subscripted target truth unary",
+    "in_place iterable made not_ not_in or_ rows subscripted target truth unary",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -25,7 +25,7 @@ from stagelift.runtime.looping import Loop, LoopOptions
 from stagelift.runtime.regions import Need
 from stagelift.runtime.session import both, here, is_staged, negate, refuse
 from stagelift.staging import generators, protocols
-from stagelift.staging.expressions import is_temporary
+from stagelift.staging.expressions import is_temporary, returning
 from stagelift.staging.frame import Live
 from stagelift.staging.native import has_options
 
@@ -265,10 +265,13 @@ class For(_Statement):
             return self._go_on(frame.held.pop(), self.body())
         operand, iterator = frame.taken()
         if operand is None:
-            iterator = iterator_for(self.node, frame.value(self.node.iter))
+            source = self.node.iter
+            items = frame.leaf((source, "items"), lambda r: [returning(r.looped_over(source))])
+            iterator = iterator_for(self.node, items)
             frame.note_raised()
         if type(iterator) is generators.Visitor:
-            return frame.then(self.node, lambda: iterator.visit(self._visited_trip))
+            failures.unless_raised(lambda: iterator.visit(self._visited_trip))
+            return frame.note_raised()
         go = negate(frame.flag(frame.broke))
         if feed := streams.feed(iterator):
             self._draw(feed, go)

@@ -152,7 +152,8 @@ class NativeForm(Rewriter):
         return ast.NamedExpr(ast.Name(name, STORE, **at(node)), value, **at(node))
 
     def _on_For(self, node: Any) -> list[ast.stmt]:
-        context, source, before = self._context, self.visit(node.iter), self._if_bounded(node)
+        context, before = self._context, self._if_bounded(node)
+        source = self.looped_over(node.iter)
         mark, exits, call = len(self.names), self._exits, hook("iterable", node.iter, source)
         if context is not None:
             call = hook("iterate", node.iter, source, self._site(node, node.iter))

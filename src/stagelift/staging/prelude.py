@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from stagelift.runtime.indexing import refill
 from stagelift.runtime.operators import invoke
 
 
@@ -106,8 +107,9 @@ def repeat_(item: Any, times: int) -> Iterator[Any]:
 # Lists whose length is traced.
 
 
-def sliced(items: list[Any], start: Any, stop: Any, step: Any) -> list[Any]:
-    size, step = len(items), 1 if step is None else step
+def places(size: int, start: Any, stop: Any, step: Any) -> range:
+    """The positions that a slice takes."""
+    step = 1 if step is None else step
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(bound: Any, default: int) -> int:
@@ -119,18 +121,32 @@ def sliced(items: list[Any], start: Any, stop: Any, step: Any) -> list[Any]:
         clamped(start, low if step > 0 else high),
         clamped(stop, high if step > 0 else low),
     )
-    places = range(first, last, step)
-    return [items[places[i]] for i in range(size) if i < len(places)]
+    return range(first, last, step)
 
 
-def _replace(items: list[Any], new: list[Any]) -> None:
-    items.clear()
-    items.extend(new)
+def sliced(items: list[Any], start: Any, stop: Any, step: Any) -> list[Any]:
+    taken = places(len(items), start, stop, step)
+    return [items[taken[i]] for i in range(len(items)) if i < len(taken)]
+
+
+def deque_method(queue: Any, name: str, *arguments: Any) -> Any:
+    items, limit, result = list(queue), queue.maxlen, None
+    if name == "popleft":
+        result = items.pop(0)
+    elif name == "appendleft":
+        items = [*arguments] + items  # noqa: RUF005
+    else:
+        result = getattr(items, name)(*arguments)
+    if limit is not None:
+        skip = 0 if name == "appendleft" else max(len(items) - limit, 0)
+        items = [items[skip + i] for i in range(limit) if skip + i < len(items)]
+    refill(queue, items)
+    return result
 
 
 def pop(items: list[Any], place: int) -> Any:
     item, place = items[place], place % len(items)
-    _replace(items, [items[i + bool(i >= place)] for i in range(len(items) - 1)])
+    refill(items, [items[i + bool(i >= place)] for i in range(len(items) - 1)])
     return item
 
 
@@ -146,7 +162,7 @@ def insert(items: list[Any], place: int, item: Any) -> None:
 
 
 def reverse(items: list[Any]) -> None:
-    _replace(items, list(reversed(items)))
+    refill(items, list(reversed(items)))
 
 
 def sorted_(items: list[Any], key: Any, descending: Any) -> list[Any]:

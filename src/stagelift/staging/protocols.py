@@ -9,13 +9,16 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Meth
 from typing import Any
 
 from stagelift.runtime import (
+    arithmetic,
     blurring,
     branching,
     choices,
     failures,
+    forms,
     host,
     host_arrays,
     indexing,
+    numbers,
     operators,
     sequences,
 )
@@ -124,6 +127,8 @@ def binary(name: str, left: Any, right: Any) -> Any:
         return choices.spread(partial(binary, name), (left, right))
     mirrored = f"__{_MIRRORED.get(name, 'r' + name)}__"
     if name in _MIRRORED and type(left) not in IMMUTABLE:
+        if type(left) is type(right) and any(map(sequences.has_segment, (left, right))):
+            forms.used_whole()
         if pair := _as_sequences(f"__{name}__", left, right):
             return _compare_items(name, *pair)
     if type(left) is str and name == "mod":
@@ -337,6 +342,23 @@ def _is_whole(key: slice) -> bool:
 
 
 _PLAIN, _PLAIN_KEYS = frozenset({list, tuple, str, bytes}), frozenset({int, str})
+
+
+def rows(container: Any, key: slice) -> Any:
+    """`container[key]` for a loop, which needs no array of the slice's shape."""
+    session = local.session
+    traced = any(map(is_staged, (key.start, key.stop, key.step)))
+    if not (session and traced and session.backend.is_tensor(container)):
+        return getitem(container, key)
+    if session.backend.slices_by_data or arithmetic.distance(key.start, key.stop) is not None:
+        return getitem(container, key)
+    size = sequences.length(container)
+    places = calls.converted(prelude.places)(size, key.start, key.stop, key.step)
+    count = sequences.length(places)
+    if is_staged(count):
+        count = numbers.Number(count.tensor, int, (0, numbers.bounds_of(size)[1]))
+    item = sequences.describe(iterate(places)).item  # type: ignore[union-attr]
+    return sequences.Cursor(count, lambda i: indexing.row(container, item(i)), has_rows=True)
 
 
 class Target:

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import operator
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
@@ -27,6 +28,7 @@ from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.staging import api, calls, generators, iterables, policy, protocols
 from stagelift.staging.policy import Owner
 
+_COLLECTIONS = list, tuple, dict, str, deque
 _ONLY_KEEP = frozenset({"append", "__init__"})  # these neither call nor advance their arguments
 
 
@@ -61,7 +63,7 @@ def call_as_is(
             return call_as_is(function, owner, unused, *chosen, **named)
 
         return choices.dispatch(choice, with_option)
-    if type(function) is BuiltinFunctionType and isinstance(receiver, list | tuple | dict | str):
+    if type(function) is BuiltinFunctionType and isinstance(receiver, _COLLECTIONS):
         result = iterables.container_method(function, *arguments, **options)
         if result is not NotImplemented:
             return result
