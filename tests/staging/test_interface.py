@@ -173,3 +173,14 @@ def test_demo(monkeypatch):
     monkeypatch.setattr("stagelift.cli.demonstration.PIXELS", 100)
     output = CliRunner().invoke(app, ["demo"], catch_exceptions=False).output
     assert output.count("jax.jit rejects it") == output.count("agrees with eager") == 2
+
+
+def test_any_module_can_be_imported_first():
+    script = """
+import importlib, pkgutil, sys, stagelift.runtime as a, stagelift.staging as b
+for name in [m.name for p in (a, b) for m in pkgutil.iter_modules(p.__path__, p.__name__ + ".")]:
+    for loaded in [n for n in sys.modules if n.startswith((a.__name__, b.__name__))]:
+        del sys.modules[loaded]
+    importlib.import_module(name)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

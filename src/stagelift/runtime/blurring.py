@@ -4,6 +4,8 @@ After `total = 0` and `if c: total += x`, eager Python has a number on one path 
 the other. The graph has an array, and beside it the test of which one Python would have.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from stagelift.runtime.session import both, current, here, negate
 class Blur(NamedTuple):
     tensor: Tensor
     test: Any  # that it is a Python number
-    form: "forms.Scalar"  # of that number
+    form: forms.Scalar  # of that number
     rank: Tensor | None
 
     def number(self) -> Any:

@@ -1,6 +1,5 @@
 """Where converted code meets code that is not: stand-ins become plain tensors there."""
 
-import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -9,16 +8,13 @@ from typing import Any
 
 from stagelift.errors import Location, StagingError
 from stagelift.runtime import (
-    branching,
-    choices,
+    aliasing,
     containers,
     failures,
-    forms,
     host,
     host_arrays,
-    layout,
-    numbers,
     plain,
+    settling,
     text,
 )
 from stagelift.runtime.backend import Backend
@@ -28,7 +24,6 @@ from stagelift.runtime.journal import (
     CellSlot,
     ContentSlot,
     EntrySlot,
-    Journal,
     Slot,
     attributes,
     members,
@@ -44,8 +39,6 @@ from stagelift.runtime.session import (
     is_own,
     local,
     package_of,
-    read,
-    refuse,
 )
 
 _EXPECTED = StagingError, LookupError, ArithmeticError, ValueError  # of a user's operation
@@ -67,7 +60,7 @@ def run(
     nested = outer is not None and outer.backend is backend
     session = local.session = outer if outer and nested else Session(backend, frame)
     reachable = _reachable(given, backend)
-    session.sees_tensors |= len(reachable) >= _SEARCH or any(map(_is_tensor, reachable))
+    session.sees_tensors |= len(reachable) >= _SEARCH or any(map(is_tensor, reachable))
     before = _Before([] if nested else reachable)
     if not nested:
         session.native_catcher, session.in_loop = native_catcher, in_loop
@@ -123,8 +116,8 @@ class _Before:
             if type(value) in _TABLES:
                 self.namespaces.append((value, dict(value)))
                 continue
-            slots = _cells(value)
-            if _is_users(value):
+            slots = closure_slots(value)
+            if is_users(value):
                 if isinstance(value, list | dict | deque):
                     slots.append(ContentSlot(value, None, ""))
                 if hasattr(type(value), "__slots__"):
@@ -170,10 +163,10 @@ def _finished(
         if given is not None:
             host_arrays.check_constants()
         if session.has_staged:
-            layout.check_copies()
-            result = Settler(location).settle(result, "the result")
+            aliasing.check_copies()
+            result = settling.Settler(location).settle(result, "the result")
             if given is not None:
-                settler = Settler(location, strict=False)
+                settler = settling.Settler(location, strict=False)
                 settler.settle(given, "an argument")
                 for slot in list(session.written):
                     settler.settle_slot(slot)
@@ -199,109 +192,27 @@ def _reachable(value: Any, backend: Backend) -> list[Any]:
     return found
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     return isinstance(value, Staged) or current().backend.is_tensor(value)
 
 
-def _is_users(value: Any) -> bool:
+def is_users(value: Any) -> bool:
     kind = type(value)
     package = package_of(kind.__module__)
     backend = current().backend
     has_state = kind in (list, dict) or package not in ("builtins", "numpy")
     closed = issubclass(kind, (type, *backend.references, *backend.streams))
-    return has_state and not (closed or _is_tensor(value)) and backend.storage(value) is value
+    return has_state and not (closed or is_tensor(value)) and backend.storage(value) is value
 
 
-def _cells(value: Any) -> list[Slot]:
-    cells = value.__closure__ if type(value) is type(_cells) else None
+def closure_slots(value: Any) -> list[Slot]:
+    cells = value.__closure__ if type(value) is type(closure_slots) else None
     return [CellSlot(cell, None, "a variable") for cell in cells or ()]
 
 
 def _globals(value: Any) -> list[tuple[dict[str, Any], str]]:
     names = value.__code__.co_names if type(value) is type(_globals) else ()
     return [(value.__globals__, name) for name in names if name in value.__globals__]
-
-
-class Settler:
-    """Replaces stand-ins: in place inside mutable objects, and by rebuilding the others."""
-
-    def __init__(self, location: Callable[[], Location], strict: bool = True) -> None:
-        self.location, self.strict, self.seen = location, strict, dict[int, Any]()
-
-    def settle_slot(self, slot: Slot) -> None:
-        old = slot.get()
-        if (new := self.settle(old, slot.label)) is not old:
-            slot.set(new)
-
-    def settle(self, value: Any, label: str) -> Any:
-        kind = type(value)
-        if kind is numbers.Number:
-            return value.tensor
-        if kind is choices.Choice:
-            return self._collapse(value, label)
-        if self.strict and (kind is forms.Segment or text.is_deferred(value)):
-            what = "a list whose length" if kind is forms.Segment else "a string whose text"
-            self._refuse(f"{label} is {what} depends on a traced value, so its shape would too")
-        if kind in IMMUTABLE or id(value) in self.seen or _is_tensor(value) or kind is text.Text:
-            return value
-        self.seen[id(value)] = value
-        if _cells(value):
-            for slot in _cells(value):
-                self.settle_slot(slot)
-        elif containers.is_mutable(value):
-            slots = Journal(None)
-            if _is_users(value):
-                slots.touch(value)
-            for slot in slots.before:
-                self.settle_slot(slot)
-        elif parts := containers.split(value):
-            inside = [self.settle(child, label) for child in parts.children]
-            if any(new is not old for new, old in zip(inside, parts.children, strict=True)):
-                del self.seen[id(value)]
-                return parts.rebuild(inside)
-        return value
-
-    def _refuse(self, cause: str) -> None:
-        remedy = "return arrays of one shape and structure on every path: pad, and return a length."
-        raise refuse(cause, remedy, [self.location()])
-
-    def _collapse(self, choice: "choices.Choice", label: str) -> Any:
-        """A path that has no value to give fails when it is taken."""
-        options, origin = choices.options_of(choice), choice._origin
-        references = current().backend.references
-        if self.strict and any(issubclass(type(value), references) for _, value in options):
-            return self.settle(choices.dispatch(choice, read), label)
-        valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
-        if self.strict and all(numbers.kind_of(value) for _, value in options):  # as of an IntEnum
-            return self.settle(choices.dispatch(choice, lambda value: value + 0), label)
-        if self.strict and len(options) > 1 and {type(v) for _, v in options} in ({list}, {dict}):
-            copy = functools.partial(_copy_like, options[0][1])
-            return self.settle(choices.dispatch(choice, copy), label)
-        if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
-            valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued
-        if len(valued) != 1:
-            if not self.strict:
-                return choice
-            raise refuse(
-                f"{origin.describe(options)}, and a graph's outputs have one type",
-                "give it arrays of one shape and structure on every path.",
-                [origin.location or self.location()],
-            )
-        if not self.strict:
-            return choice
-        others = branching.any_of(test for test, value in options if value is not valued[0][1])
-        error = ValueError(f"{label} has no array to give on the path taken")
-        failures.fail_if(others, error, origin.location)
-        return self.settle(valued[0][1], label)
-
-
-def _copy_like(first: Any, value: Any) -> Any:
-    """A new list, or a new dict with its keys in one order, which merges with its like."""
-    same_keys = type(value) is dict and value.keys() == first.keys()
-    result = {key: value[key] for key in first} if same_keys else value.copy()
-    if (journal := current().journal) is not None:
-        journal.born[id(result)] = result
-    return result
 
 
 def _checked(region: Region, result: Any) -> Any:

@@ -1,11 +1,13 @@
 """Staged branches, and the truth of values."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from stagelift.runtime import choices, forms, layout, numbers, regions, sequences
+from stagelift.runtime import aliasing, choices, forms, joining, layout, numbers, regions, sequences
 from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
 from stagelift.runtime.journal import ABSENT, Slot
 from stagelift.runtime.session import (
@@ -95,7 +97,7 @@ def branch(
     test: Any,
     then: Thunk,
     otherwise: Thunk,
-    variables: "regions.Variables | None" = None,
+    variables: regions.Variables | None = None,
     after_loop: bool = False,
 ) -> Any:
     """`then() if test else otherwise()`, with only the taken arm's writes seen afterwards."""
@@ -120,7 +122,7 @@ def branch(
     ]
     specs = [spec for form, _ in merged.values() for spec in layout.specs(form)]
     tensors = iter(_emit(test, arms, sides, specs))
-    shared = layout.shared_objects(list(merged.values()), arms[0].journal)
+    shared = aliasing.shared_objects(list(merged.values()), arms[0].journal)
     shared -= arms[1].journal.owned
     location = here()
     values = {
@@ -130,7 +132,7 @@ def branch(
         for key, (form, _) in merged.items()
     }
     for key, (_, sources) in merged.items():
-        layout.note_merged(values[key], sources, [arm.journal for arm in arms])
+        aliasing.note_merged(values[key], sources, [arm.journal for arm in arms])
     result = regions.commit(values)
     if result is ABSENT:
         raise NoValue
@@ -138,9 +140,9 @@ def branch(
 
 
 def _join(
-    arms: list["regions.Outcome"], loose: bool
-) -> dict[Any, tuple["forms.Form", list["forms.Form"]]]:
-    joiner = forms.Joiner(arms[0].written() | arms[1].written(), loose)
+    arms: list[regions.Outcome], loose: bool
+) -> dict[Any, tuple[forms.Form, list[forms.Form]]]:
+    joiner = joining.Joiner(arms[0].written() | arms[1].written(), loose)
     merged = {}
     for key in arms[0].forms | arms[1].forms:
         before = regions.form_before(key)
@@ -159,7 +161,7 @@ def _join(
 
 
 def _emit(
-    test: Tensor, arms: list["regions.Outcome"], sides: list[list[Any]], specs: list[Spec]
+    test: Tensor, arms: list[regions.Outcome], sides: list[list[Any]], specs: list[Spec]
 ) -> Tensors:
     """Put the branch in the graph, as a select where that is better, and give its outputs."""
     backend = current().backend
@@ -221,7 +223,7 @@ def _narrowed(value: Any, is_true: bool) -> Any:
     return value
 
 
-def conjunction(test: Any, rest: Thunk, variables: "regions.Variables | None" = None) -> Any:
+def conjunction(test: Any, rest: Thunk, variables: regions.Variables | None = None) -> Any:
     """The test `test and rest()`, where `rest` gives a test."""
     if type(rest) is Inert:
         return both(test, rest())

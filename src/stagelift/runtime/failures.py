@@ -6,6 +6,8 @@ Until then the graph runs on, with its effects masked and its loops stopped. A b
 stop a graph on the spot does that instead.
 """
 
+from __future__ import annotations
+
 import dis
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -93,7 +95,7 @@ def is_caught(error: BaseException) -> bool:
     return False
 
 
-def throw(raised: "containers.Raised") -> NoReturn:
+def throw(raised: containers.Raised) -> NoReturn:
     """End the current path with an exception."""
     if current().raised.get() is not None:  # An earlier part of the statement raised on some.
         unless_raised(lambda: throw(raised))
@@ -185,7 +187,7 @@ def deferring() -> Iterator[None]:
         throw(containers.Raised(error, location))
 
 
-def in_flight() -> list[tuple[Any, "containers.Raised"]]:
+def in_flight() -> list[tuple[Any, containers.Raised]]:
     """Each exception that a handler has yet to catch, with the test of its path."""
     raised = current().raised.get()
     options = choices.options_of(raised) if type(raised) is choices.Choice else [(True, raised)]
@@ -227,7 +229,7 @@ class Report:
     """The message of one run-time failure."""
 
     text: str
-    finish: Callable[[list[Any]], "containers.Raised"] | None
+    finish: Callable[[list[Any]], containers.Raised] | None
     error: BaseException
     operands: slice
     location: Location | None
@@ -235,13 +237,13 @@ class Report:
     def __call__(self, *operands: Any) -> str:
         return message_of(self.raised(operands)) if self.finish else self.text
 
-    def raised(self, operands: Sequence[Any]) -> "containers.Raised":
+    def raised(self, operands: Sequence[Any]) -> containers.Raised:
         if self.finish:
             return self.finish(list(operands[self.operands]))
         return containers.Raised(self.error, self.location)
 
 
-def message_of(raised: "containers.Raised") -> str:
+def message_of(raised: containers.Raised) -> str:
     return _worded(raised, text.without_values(str(raised.error)))
 
 
@@ -251,7 +253,7 @@ def _said(error: BaseException) -> str:
     return text.defer(str, error.args if len(error.args) > 1 else error.args[0])
 
 
-def _worded(raised: "containers.Raised", said: str) -> str:
+def _worded(raised: containers.Raised, said: str) -> str:
     error, location = raised.error, raised.location
     heading = f"{type(error).__name__}: {said}" if said else type(error).__name__
     return f"{heading} (raised at {location}, line {location.line})" if location else heading

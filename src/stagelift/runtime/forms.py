@@ -16,10 +16,8 @@ import numpy as np
 
 from stagelift.runtime import blurring, choices, containers, numbers, text
 from stagelift.runtime.backend import Parts, Spec, Tensor
-from stagelift.runtime.journal import ABSENT, IMMUTABLE, UNBOUND, Content, Journal
+from stagelift.runtime.journal import ABSENT, IMMUTABLE, UNBOUND, Journal
 from stagelift.runtime.session import Staged, current, refuse
-
-MAX_OPTIONS = 256
 
 
 @dataclass(eq=False)
@@ -239,197 +237,12 @@ def fixed_length(form: Node) -> int:
     return next(runs, len(form.children))
 
 
-@dataclass
-class Joiner:
-    """Joins forms. The result is `first` itself whenever that already covers `second`."""
-
-    written: set[int]  # ids of the older objects that the region wrote to
-    loose: bool = False  # let arrays of different shapes be options
-    in_loop: bool = False
-    trips: int | None = None
-
-    def join(self, first: Form, second: Form) -> Form:
-        if second is NOTHING or (type(second) is Same and second.value is ABSENT):
-            return first
-        if type(first) is Same and first.value is ABSENT:
-            return second
-        if type(first) is Same and interchangeable(first.value, second.value):
-            return first
-        if type(second) is Same and second.value is first.value and not self.in_loop:
-            return second
-        if joined := self._merge(first, second):
-            return joined
-        return self._options(first, second)
-
-    def open(self, form: Form, other: Form) -> Form:
-        """Two older objects stay themselves; one that meets a new object may be copied."""
-        opened = expand(form)
-        if opened is not form and isinstance(opened, Node) and opened.originals:
-            if type(other) is Same or id(form.value) in self.written:
-                return form
-        return opened
-
-    def _merge(self, first: Form, second: Form) -> Form | None:
-        """The form that covers both without a choice between them."""
-        if type(first) is Same and type(second) is Same:
-            if interchangeable(first.value, second.value):
-                return first
-        a, b = self.open(first, second), self.open(second, first)
-        if self.in_loop:
-            a, b = as_text(a, b), as_text(b, a)
-        if isinstance(a, Scalar) and isinstance(b, Scalar):
-            return self._scalars(a, b, first)
-        if isinstance(a, Scalar | Array) and isinstance(b, Scalar | Array):
-            return self._arrays(a, b, first)
-        if isinstance(a, Node) and isinstance(b, Node):
-            if is_list(a) and a.parts.key == b.parts.key:
-                return self._lists(a, b, first)
-            if a.parts.key == b.parts.key and len(a.children) == len(b.children):
-                return self._node(a, b, first, self._children(a, b, len(a.children)))
-            if _is_reordered(a, b):
-                return None
-        data = all(isinstance(form, Scalar | Array) or _is_collection(form) for form in (a, b))
-        if data and not self.loose:
-            raise Mismatch(a, b)
-        if type(a.value) is Content or type(b.value) is Content:
-            raise Mismatch(a, b)
-        return None
-
-    def _scalars(self, a: Scalar, b: Scalar, first: Form) -> Form:
-        kind = numbers.wider(a.kind, b.kind)
-        types = numbers.in_order(a.types + b.types)
-        bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
-        if self.in_loop:  # Only the sign is kept, so that the bounds settle.
-            bounds = (0 if bounds[0] >= 0 and kind is not float else -np.inf), np.inf
-        if a is first and (types, bounds) == (a.types, a.bounds):
-            return first
-        return Scalar(ABSENT, kind, bounds, types)
-
-    def _arrays(self, a: Scalar | Array, b: Scalar | Array, first: Form) -> Form | None:
-        session = current()
-        specs = [f.spec if isinstance(f, Array) else session.scalar_spec(f.kind) for f in (a, b)]
-        spec = session.backend.common_spec(*specs)
-        promoted = isinstance(a, Scalar) or isinstance(b, Scalar)
-        if spec is None and not (promoted or self.loose):
-            spec = session.backend.stretched(specs[0], specs[1], self.in_loop, self.trips)
-        if spec is None:
-            if promoted or self.loose:
-                return None
-            raise Mismatch(a, b)
-        for form in (a, b):
-            if isinstance(form, Scalar) and not _holds(spec, form):
-                spec = session.backend.common_spec(
-                    spec, session.scalar_spec(form.kind)._replace(weak=False)
-                )
-                assert spec is not None
-        number = self.numbers_in(*(f if isinstance(f, Scalar) else f.number for f in (a, b)))
-        if a is first and isinstance(a, Array) and a.spec == spec and a.number is number:
-            return first
-        return Array(ABSENT, spec, number)
-
-    def numbers_in(self, a: Scalar | None, b: Scalar | None) -> Scalar | None:
-        """For the paths on which an array is a number. A constant stays one, and needs no check."""
-        if a is None or b is None or (a.types, a.bounds) == (b.types, b.bounds):
-            return a or b
-        joined = self._scalars(a, b, a)
-        assert isinstance(joined, Scalar)
-        return joined
-
-    def _children(self, a: Node, b: Node, count: int) -> list[Form]:
-        joined = []
-        for i in range(count):
-            try:
-                joined.append(self.join(a.children[i], b.children[i]))
-            except Mismatch as mismatch:
-                names = getattr(a.parts.key, "names", None)
-                keyed = not names or issubclass(a.parts.key.kind, dict)  # type: ignore[attr-defined]
-                name = names[i] if names else i
-                mismatch.path = (f"[{name!r}]" if keyed else f".{name}") + mismatch.path
-                raise
-        return joined
-
-    def _node(self, a: Node, b: Node, first: Form, children: list[Form]) -> Form:
-        new = tuple(o for o in b.originals if all(o is not known for known in a.originals))
-        unchanged = len(children) == len(a.children) and all(
-            child is old for child, old in zip(children, a.children, strict=True)
-        )
-        if unchanged and not new and (a is first or not containers.is_mutable(a.value)):
-            return first
-        return Node(ABSENT, a.parts, children, a.originals + new)
-
-    def _lists(self, a: Node, b: Node, first: Form) -> Form:
-        fixed = min(fixed_length(a), fixed_length(b))
-        children = self._children(a, b, fixed)
-        (mine, capacity), (theirs, wanted) = split_tail(a, fixed), split_tail(b, fixed)
-        if mine or theirs:
-            element: Form = NOTHING
-            for form in mine + theirs:
-                element = self.join(element, form)
-            old = a.children[-1] if len(mine) == 1 else None
-            growth = old.growth if isinstance(old, Run) else 0
-            if has_list_tensors():
-                capacity = math.inf
-            elif (limit := getattr(a.parts.key, "extra", None)) is not None:
-                capacity = limit - fixed
-            elif not self.in_loop:
-                capacity = max(capacity, wanted)
-            elif wanted - capacity > growth:
-                if self.trips is None:
-                    raise Mismatch(a, b, _UNBOUNDED_LIST)
-                capacity, growth = (
-                    capacity + (wanted - capacity - growth) * self.trips,
-                    wanted - capacity,
-                )
-            if isinstance(old, Run) and (element, capacity) == (old.element, old.capacity):
-                children.append(old)
-            else:
-                children.append(Run(ABSENT, element, capacity, growth))
-        return self._node(a, b, first, children)
-
-    def _options(self, first: Form, second: Form) -> Form:
-        known = alternatives(first)
-        forms = list(known)
-        for option in alternatives(second):
-            for i, form in enumerate(forms):
-                if merged := self._merge(form, option):
-                    forms[i] = merged
-                    break
-            else:
-                forms.append(option)
-        if isinstance(first, Options) and forms == known:
-            return first
-        if len(forms) > MAX_OPTIONS:
-            raise Mismatch(first, second)
-        return Options(ABSENT, forms, []) if len(forms) > 1 else forms[0]
-
-
-_UNBOUNDED_LIST = (
-    "bound the loop with `stagelift.loop_options(max_iterations=...)` as its first statement, "
-    "or keep a running total in place of the list."
-)
-
-
 def has_list_tensors() -> bool:
     session = current()
     return session.backend.list_spec(session.scalar_spec(int)) is not None
 
 
-def _holds(spec: Spec, number: Scalar) -> bool:
-    if numbers.dtype_kind(spec.dtype) is not int or number.kind is not int:
-        return True
-    info = np.iinfo(spec.dtype)
-    wide = info.max >= numbers.int_limit()
-    return wide or bool(info.min <= number.bounds[0] and number.bounds[1] <= info.max)
-
-
-def _is_reordered(a: Node, b: Node) -> bool:
-    keys: Any = a.parts.key, b.parts.key
-    are_dicts = all(getattr(key, "kind", None) is dict for key in keys)
-    held = Content in (type(a.value), type(b.value))  # One dict cannot be a choice of two.
-    return are_dicts and not held and set(keys[0].names) == set(keys[1].names)
-
-
-def _is_collection(form: Form) -> bool:
+def is_collection(form: Form) -> bool:
     kind = getattr(form.parts.key, "kind", object) if isinstance(form, Node) else object
     return issubclass(kind, tuple | list | dict | deque)
 
@@ -459,6 +272,6 @@ def show(form: Form) -> str:
             return f"a dict with keys {list(key.names)}"  # type: ignore[attr-defined]
         if fixed_length(form) < len(form.children):
             return f"a {name} of traced length"
-        return f"a {name} of {len(form.children)}" if _is_collection(form) else f"a {name}"
+        return f"a {name} of {len(form.children)}" if is_collection(form) else f"a {name}"
     plain = type(form.value) in IMMUTABLE or form.value is UNBOUND
     return repr(form.value)[:60] if plain else f"a {type(form.value).__name__}"

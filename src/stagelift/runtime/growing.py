@@ -1,5 +1,7 @@
 """Lists of any length, on a back end that has list tensors (`Backend.list_spec`)."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ def grows(items: Any) -> bool:
     return type(items) is list and any(type(v) is forms.Segment and v.grows for v in items)
 
 
-def element(segment: "forms.Segment", index: Tensor) -> Any:
+def element(segment: forms.Segment, index: Tensor) -> Any:
     backend, specs = current().backend, layout.specs(segment.element)
     rows = map(backend.convert, (backend.take(b, index) for b in segment.buffers), specs)
     # Each read makes new objects, so a write to one of them would be lost.
@@ -20,7 +22,7 @@ def element(segment: "forms.Segment", index: Tensor) -> Any:
     return layout.build(segment.element, rows, origin, set(map(id, _nodes(segment.element))))
 
 
-def _nodes(form: "forms.Form") -> Iterator["forms.Form"]:
+def _nodes(form: forms.Form) -> Iterator[forms.Form]:
     yield form
     for child in form.forms if isinstance(form, forms.Options) else getattr(form, "children", ()):
         yield from _nodes(child)
@@ -40,7 +42,7 @@ def item(items: list[Any], index: Any) -> Any:
 
 
 def extended(
-    buffer: Tensor, start: Tensor, segment: "forms.Segment", target: "forms.Form", column: int
+    buffer: Tensor, start: Tensor, segment: forms.Segment, target: forms.Form, column: int
 ) -> Tensor:
     """`buffer`, with one leaf of each of a segment's elements put in from `start` on."""
     session, spec = current(), layout.specs(target)[column]

@@ -1,5 +1,7 @@
 """Carries values from a graph back to Python while it runs."""
 
+from __future__ import annotations
+
 import inspect
 import itertools
 from collections import deque
@@ -17,6 +19,7 @@ from stagelift.runtime import (
     forms,
     layout,
     numbers,
+    packing,
     sequences,
     streams,
     text,
@@ -78,7 +81,7 @@ def holds_staged(value: Any, budget: int = 100_000) -> bool:
     return False
 
 
-def _is_traced_cursor(cursor: "sequences.Cursor") -> bool:
+def _is_traced_cursor(cursor: sequences.Cursor) -> bool:
     return cursor.has_rows or isinstance(cursor.length, Staged)
 
 
@@ -107,7 +110,7 @@ def _plan(value: Any, tensors: Tensors, shown: bool, depth: int = 0) -> Finish:
         listed, limit = _plan(list(value), tensors, shown), value.maxlen
         return lambda arrays: deque(listed(arrays), limit)
     if sequences.has_segment(value):
-        size, stacked = sequences.length(value), layout.stack(value)
+        size, stacked = sequences.length(value), packing.stack(value)
         if stacked.grows:
             return _plan_growing(stacked, tensors, shown)
         items = [sequences.over([stacked]).item(i) for i in range(stacked.capacity)]  # type: ignore[union-attr]
@@ -155,7 +158,7 @@ def _number_or_array(number: Finish, array: Finish, arrays: Iterator[Any]) -> An
     return found if is_number else other
 
 
-def _plan_growing(segment: "forms.Segment", tensors: Tensors, shown: bool) -> Finish:
+def _plan_growing(segment: forms.Segment, tensors: Tensors, shown: bool) -> Finish:
     """A list tensor arrives as the array of its rows."""
     row = [layout.realize(None, spec) for spec in layout.specs(segment.element)]
     example = layout.build(segment.element, iter(row), layout.Origin("an item", None))
@@ -201,7 +204,7 @@ def call(
     return layout.build(form, iter(results), layout.Origin("the result", None))
 
 
-def _result_form(like: Any) -> "forms.Form":
+def _result_form(like: Any) -> forms.Form:
     if like is None:
         return forms.Same(None)
     if isinstance(like, type) and like in numbers.KINDS:
@@ -218,7 +221,7 @@ def _result_form(like: Any) -> "forms.Form":
     return forms.Node(None, parts, [_result_form(child) for child in parts.children])
 
 
-def _flatten(result: Any, form: "forms.Form") -> Iterator[Any]:
+def _flatten(result: Any, form: forms.Form) -> Iterator[Any]:
     if isinstance(form, forms.Node):
         key: Any = form.parts.key
         items = [result[name] for name in key.names] if issubclass(key.kind, dict) else result

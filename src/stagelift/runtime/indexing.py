@@ -20,6 +20,7 @@ from stagelift.runtime import (
     host_arrays,
     layout,
     numbers,
+    packing,
     sequences,
 )
 from stagelift.runtime.backend import Tensor
@@ -79,7 +80,7 @@ def reader(items: Sequence[Any]) -> Callable[[Any], Any]:
         if growing.grows(items):
             return growing.item(items, index)
         try:
-            stacked = layout.stack(items) if whole or all(map(is_data, items)) else None
+            stacked = packing.stack(items) if whole or all(map(is_data, items)) else None
         except forms.Mismatch:
             stacked = None
         if stacked is None:
@@ -275,7 +276,7 @@ def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     if type(key) is slice:
         forms.used_whole()
     index = _position(key, sequences.length(items), "list assignment")
-    stacked, backend = layout.stack([*items, value]), current().backend
+    stacked, backend = packing.stack([*items, value]), current().backend
     last = (numbers.Number(stacked.length, int) - 1).tensor
     at = numbers.tensor_of(index, int)
     buffers = [backend.put(b, at, backend.take(b, last)) for b in stacked.buffers]
@@ -296,7 +297,7 @@ def pop(items: list[Any]) -> Any:
         return items.pop()
     size = sequences.length(items)
     failures.raise_if(branching.truth(size == 0), IndexError("pop from empty list"))
-    stacked, last = layout.stack(items), size - 1
+    stacked, last = packing.stack(items), size - 1
     items[:] = [forms.Segment(stacked.element, stacked.buffers, last.tensor, stacked.capacity)]
     return reader([stacked])(last)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stagelift.runtime import branching, choices, forms, layout, numbers, regions
+from stagelift.runtime import aliasing, branching, choices, forms, joining, layout, numbers, regions
 from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
 from stagelift.runtime.journal import ABSENT, UNBOUND, Slot
 from stagelift.runtime.regions import FAILURE, RESULT, Need, Outcome, Variables
@@ -61,14 +61,14 @@ class Loop:
         else:
             self._emit(go, carried, outcome)
 
-    def _joiner(self, outcome: Outcome) -> forms.Joiner:
-        return forms.Joiner(outcome.written(), in_loop=True, trips=self.bound)
+    def _joiner(self, outcome: Outcome) -> joining.Joiner:
+        return joining.Joiner(outcome.written(), in_loop=True, trips=self.bound)
 
     def _first_guess(self) -> dict[Slot, forms.Form]:
         """A right guess saves a trace, and so keeps nested loops from doubling per level."""
         session, guess = current(), dict[Slot, forms.Form]()
         known = session.loop_guesses.get(self.site, {})
-        joiner = forms.Joiner(set(), in_loop=True)
+        joiner = joining.Joiner(set(), in_loop=True)
         for slot in self.variables.slots:
             form = forms.expand(forms.Same(slot.get()))
             if self.variables.need_at_start(slot) is Need.DEAD:
@@ -164,7 +164,7 @@ class Loop:
 
     def _emit(self, go: Any, carried: dict[Slot, forms.Form], outcome: Outcome) -> None:
         session = current()
-        backend, joiner = session.backend, forms.Joiner(outcome.written(), loose=True)
+        backend, joiner = session.backend, joining.Joiner(outcome.written(), loose=True)
         go_form = forms.Scalar(ABSENT, bool, (0, 1), (bool,))
         result = outcome.forms[RESULT]
         # key -> (its form in the graph, before the loop, after a trip)
@@ -203,7 +203,7 @@ class Loop:
             finished = backend.while_loop(body, start, self.bound)
         tensors: Iterator[Any] = map(backend.convert, finished[1:], specs[1:])
         pairs = [(form, [before, after]) for form, before, after in state.values()]
-        shared, location = layout.shared_objects(pairs, outcome.journal), here()
+        shared, location = aliasing.shared_objects(pairs, outcome.journal), here()
         values = {
             key: layout.build(
                 form, tensors, layout.Origin(regions.label(key), location, True), shared
@@ -211,7 +211,7 @@ class Loop:
             for key, (form, _, _) in state.items()
         }
         for key, (_, *sources) in state.items():
-            layout.note_merged(values[key], sources, [outcome.journal])
+            aliasing.note_merged(values[key], sources, [outcome.journal])
         regions.commit(values)
         if result.value is ABSENT and go is True:
             raise NoValue

@@ -1,11 +1,13 @@
 """Traces one staged region, undoes what it wrote, and keeps the forms of those writes."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
-from stagelift.runtime import choices, failures, forms, layout, numbers
+from stagelift.runtime import aliasing, choices, failures, forms, numbers
 from stagelift.runtime.backend import Graph, Spec, Tensor, Tensors
 from stagelift.runtime.journal import (
     ABSENT,
@@ -86,7 +88,7 @@ class Outcome:
 
     def _record(self, result: Any, variables: Variables) -> None:
         journal, region = self.journal, self.region
-        layout.check_copies()
+        aliasing.check_copies()
         if (changed := journal.changed_opaque()) is not None:
             raise refuse(
                 f"an object from outside a staged region, of type {type(changed).__name__}, is "
@@ -105,7 +107,7 @@ class Outcome:
         values.update(region.shown)
         self.forms = {key: forms.describe(value, journal) for key, value in values.items()}
 
-    def form(self, key: Any, before: "forms.Form") -> "forms.Form":
+    def form(self, key: Any, before: forms.Form) -> forms.Form:
         """The form that this run leaves in `key`, where `before` is what was there."""
         if key in self.forms:
             return self.forms[key]
@@ -124,7 +126,7 @@ class Outcome:
         return lambda tensor: replayed.get(id(tensor), tensor)
 
 
-def form_before(key: Any) -> "forms.Form":
+def form_before(key: Any) -> forms.Form:
     if isinstance(key, Slot):
         return forms.Same(key.get())
     return forms.Same(0) if key is FAILURE else forms.NOTHING
@@ -134,9 +136,7 @@ def label(key: Any) -> str:
     return key.label if isinstance(key, Slot) else str(key)
 
 
-def mismatch_error(
-    key: Any, mismatch: "forms.Mismatch", first: str, second: str
-) -> tuple[str, str]:
+def mismatch_error(key: Any, mismatch: forms.Mismatch, first: str, second: str) -> tuple[str, str]:
     """The cause and remedy, where `first` and `second` say when each form arose."""
     where = f" at `{mismatch.path}`" if mismatch.path else ""
     cause = (

@@ -1,5 +1,7 @@
 """Sequences whose length or position is traced, and the iterators that a graph can step."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
@@ -38,7 +40,7 @@ def _unchecked(function: str, *operands: Any) -> Any:
     return current().backend.apply(function, *(numbers.tensor_of(x, int) for x in operands))
 
 
-def _stepped(start: Any, step: Any, index: Any, bounds: "numbers.Bounds") -> Any:
+def _stepped(start: Any, step: Any, index: Any, bounds: numbers.Bounds) -> Any:
     """`start + step * index`."""
     if not any(map(is_staged, (start, step, index))):
         return start + step * index
@@ -47,7 +49,7 @@ def _stepped(start: Any, step: Any, index: Any, bounds: "numbers.Bounds") -> Any
     return tables.exactly(lambda a, b, i: a + b * i, operands, staged, True)
 
 
-def _step(start: Any, step: Any, index: Any, bounds: "numbers.Bounds") -> Any:
+def _step(start: Any, step: Any, index: Any, bounds: numbers.Bounds) -> Any:
     if type(step) is not int or step != 1:
         index = numbers.Number(_unchecked("multiply", step, index), int)
     if type(start) is not int or start:
@@ -107,7 +109,7 @@ class Cursor:
     lists: list[Any] = field(default_factory=list)  # that the loop must not change
     wants_graph: bool = False  # the framework's users expect this loop to be staged
 
-    def __iter__(self) -> "Cursor":
+    def __iter__(self) -> Cursor:
         return self
 
     def __next__(self) -> Any:
@@ -123,7 +125,7 @@ class Cursor:
         limit = math.inf if self.length is None else numbers.bounds_of(self.length)[1]
         return int(limit) if limit < 2**31 else None
 
-    def rest(self) -> "Cursor":
+    def rest(self) -> Cursor:
         """A cursor that starts where this one stands."""
         skip, size = self.position, self.length
         item = (lambda index: self.item(index + skip)) if skip else self.item

@@ -1,5 +1,7 @@
 """Iterators that only the graph can advance, such as those over a dataset."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections.abc import Callable
@@ -18,7 +20,7 @@ class Stream:
     def __init__(self, source: Source) -> None:
         self.source = source
 
-    def __iter__(self) -> "Stream":
+    def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> NoReturn:
@@ -81,7 +83,7 @@ def _item(source: Source, tensors: Any) -> Any:
     return item
 
 
-def _from_cursor(cursor: "sequences.Cursor") -> Feed:
+def _from_cursor(cursor: sequences.Cursor) -> Feed:
     def pull(position: Any) -> tuple[Any, Any]:
         return cursor.length is None or branching.truth(position < cursor.length), None
 

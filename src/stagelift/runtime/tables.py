@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stagelift.runtime import growing, layout, numbers
+from stagelift.runtime import growing, numbers, packing
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import refuse
 
@@ -58,6 +58,6 @@ def _looked_up(table: Table) -> Any:
         return values[0]
     # The table keeps what is too large for the graph, for later arithmetic to scale down.
     held = [v * math.inf if type(v) is float and abs(v) > limit else v for v in values]
-    number = growing.element(layout.stack(held), table.position)
+    number = growing.element(packing.stack(held), table.position)
     number.table = table
     return number

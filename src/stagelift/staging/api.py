@@ -13,7 +13,7 @@ from stagelift.runtime.looping import LoopOptions
 from stagelift.runtime.session import Session, current, local, refuse
 from stagelift.source.collector import collector_paused
 from stagelift.source.shipping import Shipment
-from stagelift.staging import calls, hooks, native, policy
+from stagelift.staging import calls, hooks, native, overloading, policy
 from stagelift.staging.plan import conversion_of
 
 F = TypeVar("F")
@@ -83,7 +83,9 @@ def _run(backend: Backend, recursive: bool, function: Any, arguments: Any, optio
         if not session.interpret_all and session.sees_tensors:
             given = (*arguments, *options.values())
             nearby = [*given, *(child for value in given for child in host.inside(value))]
-            session.interpret_all = any(map(hooks.overloads, {type(value) for value in nearby}))
+            session.interpret_all = any(
+                map(overloading.overloads, {type(value) for value in nearby})
+            )
         return _root(function, recursive)(*arguments, **options)
 
     questions = hooks.native_catcher, hooks.in_loop

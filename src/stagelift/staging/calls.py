@@ -10,22 +10,18 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from stagelift.errors import SourceError
-from stagelift.runtime import (
-    choices,
-    effects,
-    failures,
-    host,
-    numbers,
-)
+from stagelift.runtime import choices, effects, failures, host, numbers
 from stagelift.runtime.session import current, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
 from stagelift.staging import (
     api,
+    constructors,
     generators,
-    hooks,
     inspections,  # noqa: F401 (registers its stand-ins)
+    iterators,  # noqa: F401 (likewise)
     linking,
+    overloading,
     overrides,
     policy,
     prelude,
@@ -83,7 +79,7 @@ def converted(function: Any) -> Any:
     """Raises SourceError if `function` has no source."""
     session = current()
     if session.sees_tensors and not session.interpret_all:
-        session.interpret_all = hooks.uses_overloading(function)
+        session.interpret_all = overloading.uses_overloading(function)
     inside = session.journal is not None or bool(session.catchers) or session.interpret_all
     # These compare the tuples and lists that they build, which native code cannot do.
     inside |= session.sees_tensors and function.__module__ in ("heapq", "bisect")
@@ -166,7 +162,7 @@ def _resolve(function: Any, unused: bool) -> Any:
     if kind is choices.Choice:
         return lambda *a, **k: choices.dispatch(function, lambda f: callee(f, unused)(*a, **k))
     if issubclass(kind, type):
-        return _constructor(function)
+        return constructors.of_class(function)
     if type(protocols.class_attribute(kind, "__call__")) is FunctionType:
         return _method(protocols.special(function, "__call__"), unused)
     if kind is _CACHED and current().sees_tensors:
@@ -196,7 +192,7 @@ def _by_receiver(method: Any) -> Any:
     session, receiver, name = current(), method.__self__, getattr(method, "__name__", "")
     kind = type(receiver)
     if issubclass(kind, effects.GENERATORS):
-        if type(method) is not MethodType or not _has_own_source(kind):
+        if type(method) is not MethodType or not has_own_source(kind):
             return partial(effects.draw, method)
     if session.sees_tensors and issubclass(kind, logging.Logger) and name in effects.LEVELS:
         return partial(effects.log, receiver, name)
@@ -206,7 +202,7 @@ def _by_receiver(method: Any) -> Any:
     return None
 
 
-def _has_own_source(generator: type) -> bool:
+def has_own_source(generator: type) -> bool:
     """Whether a subclass of `random.Random` makes its bits in the user's code, as from a key."""
     return any(
         unconverted.is_users_function(getattr(generator, n, None))
@@ -286,51 +282,3 @@ def _deep_copy(value: Any) -> Any:
         for part in made.values():
             journal.adopt(part)
     return result
-
-
-def _constructor(cls: type) -> Any:
-    session = current()
-    if issubclass(cls, effects.GENERATORS) and not _has_own_source(cls):
-        return lambda *a, **k: effects.note_seeded(cls(*a, **k))
-    steps = [protocols.class_attribute(cls, name) for name in ("__new__", "__init__")]
-    steps[0] = getattr(steps[0], "__func__", steps[0])
-    steps.append(protocols.class_attribute(cls, "__post_init__"))
-    owners = {policy.owner_of_function(step) for step in steps if type(step) is FunctionType}
-    if session.sees_tensors and not session.interpret_all:
-        session.interpret_all = hooks.overloads(cls)
-    wanted = Owner.USER in owners or (Owner.LIBRARY in owners and session.sees_tensors)
-    if not wanted or protocols.class_attribute(type(cls), "__call__") is not vars(type)["__call__"]:
-        return unconverted.as_is(cls, policy.owner_of_native(cls), False)
-    return partial(_construct, cls)
-
-
-def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
-    if cls.__new__ is object.__new__:
-        instance = protocols.made(object.__new__(cls))
-    else:
-        instance = protocols.made(callee(cls.__new__)(cls, *arguments, **options))
-    if issubclass(cls, effects.GENERATORS):
-        effects.note_seeded(instance)
-    if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
-        result = _initializer(instance)(*arguments, **options)
-        if result is not None:
-            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
-    return instance
-
-
-def _initializer(instance: Any) -> Any:
-    method = protocols.special(instance, "__init__")
-    code = getattr(method, "__code__", None)
-    if not code or code.co_filename != "<string>" or "__post_init__" not in code.co_names:
-        return callee(method)
-    if instance.__post_init__.__code__.co_argcount > 1:
-        return callee(method)
-    # A dataclass's `__init__` has no source, so its last call is taken out and made from here.
-    names = tuple("__sizeof__" if name == "__post_init__" else name for name in code.co_names)
-    fields = with_code(method.__func__, code.replace(co_names=names), method.__closure__)
-
-    def initialize(*arguments: Any, **options: Any) -> None:
-        fields(instance, *arguments, **options)
-        callee(instance.__post_init__)()
-
-    return initialize

@@ -12,9 +12,19 @@ from typing import Any
 from stagelift.analysis.accesses import CONSUMERS
 from stagelift.analysis.scopes import bound_name
 from stagelift.staging.plan import MARK, Plan, Site
+from stagelift.staging.trees import (
+    FRAME,
+    LOAD,
+    at,
+    changed,
+    function_of,
+    hook,
+    is_slice,
+    is_temporary,
+    suspends,
+)
 
-LOAD, STORE = ast.Load(), ast.Store()
-VALUE, FRAME, _EMIT, _ITEM = "sl_value__", "sl_frame__", "sl_emit__", "sl_item__"
+_EMIT, _ITEM = "sl_emit__", "sl_item__"
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
 _SHAPES = frozenset({"shape", "get_shape", "ndim"})  # A graph may know them only when it runs.
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
@@ -30,49 +40,6 @@ _DRAW = frozenset(
 _DIVISIONS = ast.Div, ast.FloorDiv, ast.Mod
 _DEFINITION = frozenset({"__code__", "__defaults__", "__kwdefaults__"})
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
-
-
-def at(node: Any) -> dict[str, Any]:
-    return {
-        "lineno": node.lineno,
-        "col_offset": node.col_offset,
-        "end_lineno": node.end_lineno,
-        "end_col_offset": node.end_col_offset,
-    }
-
-
-def hook(name: str, node: Any, *arguments: ast.expr) -> ast.Call:
-    place = at(node)
-    return ast.Call(ast.Constant(MARK + name, **place), list(arguments), [], **place)
-
-
-def changed(node: Any, **fields: Any) -> Any:
-    copy = node.__new__(type(node))
-    copy.__dict__ = node.__dict__ | fields
-    return copy
-
-
-def function_of(parameters: Iterable[str], body: ast.expr) -> ast.Lambda:
-    place = at(body)
-    given = [ast.arg(name, **place) for name in parameters]
-    return ast.Lambda(ast.arguments([], given, None, [], [], None, []), body, **place)
-
-
-def returning(value: ast.expr) -> ast.Return:
-    return ast.Return(value, **at(value))
-
-
-def suspends(node: ast.AST) -> bool:
-    kinds = ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith
-    return any(isinstance(n, kinds) or getattr(n, "is_async", 0) for n in ast.walk(node))
-
-
-def is_temporary(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call | ast.GeneratorExp)
-
-
-def _is_slice(node: ast.AST) -> bool:
-    return type(node) is ast.Subscript and type(node.slice) is ast.Slice
 
 
 class Rewriter:
@@ -372,11 +339,11 @@ class Rewriter:
     def drawn(self, node: Any, to_the_end: bool) -> Any:
         """The items of a loop, where nothing can draw from them after it."""
         is_range = getattr(getattr(node, "func", None), "id", None) == "range"
-        wanted = (to_the_end or is_temporary(node)) and not is_range and not _is_slice(node)
+        wanted = (to_the_end or is_temporary(node)) and not is_range and not is_slice(node)
         return hook("visited", node, self.visit(node)) if wanted else self.looped_over(node)
 
     def looped_over(self, node: Any) -> Any:
-        if not _is_slice(node):
+        if not is_slice(node):
             return self.visit(node)
         return self.made(node, hook("rows", node, self.visit(node.value), self.visit(node.slice)))
 

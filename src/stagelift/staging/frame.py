@@ -20,8 +20,9 @@ from stagelift.runtime.regions import Need
 from stagelift.runtime.session import Positioned, current, either
 from stagelift.source.nesting import define
 from stagelift.staging import linking
-from stagelift.staging.expressions import FRAME, LOAD, VALUE, Rewriter, at, hook
+from stagelift.staging.expressions import Rewriter
 from stagelift.staging.plan import Plan
+from stagelift.staging.trees import FRAME, LOAD, VALUE, at, hook
 
 Onward = Callable[[], Sequence[Step]]
 _MOST_SHOWN = 100  # variables; each leaf takes time for each

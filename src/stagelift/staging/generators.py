@@ -14,8 +14,9 @@ from typing import Any
 from stagelift.runtime import host, numbers, regions, sequences
 from stagelift.runtime.session import current, here, local
 from stagelift.staging import calls, interpreter, iterables, prelude, protocols
-from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
+from stagelift.staging.expressions import Rewriter
 from stagelift.staging.plan import Plan, Site
+from stagelift.staging.trees import LOAD, VALUE, at, changed
 
 Emit = Callable[[Any], Any]  # takes an item, and gives a true value to stop
 

@@ -3,9 +3,9 @@
 import ast
 from typing import Any
 
-from stagelift.staging.expressions import LOAD, STORE, at, changed, hook
 from stagelift.staging.native import NativeForm
 from stagelift.staging.plan import MARK
+from stagelift.staging.trees import LOAD, STORE, at, changed, hook
 
 _ON_SCALARS = frozenset({"abs", "int", "float", "bool", "round", "min", "max", "range", "str"})
 _ON_CONTAINERS = frozenset({"len", "isinstance"})

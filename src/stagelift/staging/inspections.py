@@ -23,7 +23,7 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.numbers import Number
 from stagelift.runtime.session import is_staged, local
-from stagelift.staging import calls, iterables, prelude, protocols
+from stagelift.staging import access, calls, iterables, prelude, protocols
 from stagelift.staging.overrides import OVERRIDES, overrides
 
 
@@ -147,7 +147,7 @@ def _getattr(original: Any, value: Any, name: Any, *default: Any) -> Any:
     if type(name) is choices.Choice:
         return choices.dispatch(name, lambda option: _getattr(original, value, option, *default))
     if original is getattr and not default:
-        return protocols.attribute(value, name)
+        return access.attribute(value, name)
     if type(value := blurring.distinguished(value)) is choices.Choice:
         return choices.dispatch(value, lambda option: _getattr(original, option, name, *default))
     if type(value) is Number and not hasattr(value.types[0], name):
@@ -166,7 +166,7 @@ def _getattr(original: Any, value: Any, name: Any, *default: Any) -> Any:
 
 @overrides(setattr)
 def _setattr(value: Any, name: str, new: Any) -> None:
-    failures.unless_raised(lambda: protocols.set_attribute(value, name, new))
+    failures.unless_raised(lambda: access.set_attribute(value, name, new))
 
 
 @overrides(*mathematics.MATH)
@@ -187,7 +187,7 @@ def _math(original: Any, *arguments: Any) -> Any:
 
 
 def _setitem(container: Any, key: Any, value: Any) -> None:
-    protocols.target(container)[key] = value
+    access.target(container)[key] = value
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -195,7 +195,7 @@ def _print(*values: Any, **options: Any) -> None:
 
 
 OVERRIDES |= {len: _length, isinstance: isinstance_, builtins.print: _print}
-OVERRIDES |= {operator.getitem: lambda container, key: protocols.getitem(container, key)}
+OVERRIDES |= {operator.getitem: lambda container, key: access.getitem(container, key)}
 OVERRIDES |= {operator.setitem: _setitem}
 OVERRIDES |= {operator.not_: operators.not_, operator.truth: operators.as_bool}
 OVERRIDES |= {operator.is_: operators.is_, operator.is_not: operators.is_not}

@@ -9,10 +9,11 @@ from typing import Any
 from stagelift.runtime import branching
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import NoValue, current, refuse
-from stagelift.staging import chains, handlers, iterables, loops, patterns
-from stagelift.staging.expressions import Rewriter, at, changed
+from stagelift.staging import chains, for_loops, handlers, iterables, loops, patterns
+from stagelift.staging.expressions import Rewriter
 from stagelift.staging.frame import Frame, Live
 from stagelift.staging.plan import Handover, Plan, Site
+from stagelift.staging.trees import at, changed
 
 _NOTHING_TO_RUN = (ast.Pass, ast.Global, ast.Nonlocal)
 
@@ -212,7 +213,7 @@ _STATEMENTS: dict[type, Callable[[Interpreter, Any], None]] = {
     ast.Break: Interpreter._break,
     ast.Continue: Interpreter._continue,
     ast.While: lambda frame, node: loops.While(frame, node).run(),
-    ast.For: lambda frame, node: loops.For(frame, node).run(),
+    ast.For: lambda frame, node: for_loops.For(frame, node).run(),
     ast.Try: lambda frame, node: handlers.run_try(frame, node),
     ast.TryStar: lambda frame, node: handlers.run_try_star(frame, node),
     ast.With: lambda frame, node: handlers.run_with(frame, node),

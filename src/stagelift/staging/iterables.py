@@ -1,7 +1,6 @@
-"""Builtins and library functions that loop, for traced values."""
+"""Builtins and library functions that draw from an iterable, for traced values."""
 
 import functools
-import itertools
 import math
 import operator
 from collections import deque
@@ -11,10 +10,7 @@ from typing import Any
 from stagelift.runtime import (
     branching,
     choices,
-    failures,
-    forms,
     host,
-    indexing,
     mathematics,
     numbers,
     operators,
@@ -22,16 +18,15 @@ from stagelift.runtime import (
     sequences,
     streams,
     tables,
-    text,
 )
 from stagelift.runtime.backend import Spec
-from stagelift.runtime.journal import ABSENT, IMMUTABLE, Marker
+from stagelift.runtime.journal import IMMUTABLE, Marker
 from stagelift.runtime.numbers import Number
 from stagelift.runtime.session import current, is_staged, negate, read
 from stagelift.staging import calls, generators, prelude, protocols
 from stagelift.staging.overrides import overrides
 
-_EMPTY = Marker("no item")
+EMPTY = Marker("no item")
 
 
 def each(items: Any, step: Callable[[Any], Any]) -> Any:
@@ -44,11 +39,6 @@ def each(items: Any, step: Callable[[Any], Any]) -> Any:
 def visit(items: Any, step: Callable[[Any], Any]) -> Any:
     """`each`, for a caller that is the last to draw from `items`."""
     return each(generators.exhausted(items), step)
-
-
-def _written_out(original: Any, /, *arguments: Any, **options: Any) -> Any:
-    """The generator in `prelude` that does what a native iterator does."""
-    return calls.converted(getattr(prelude, f"{original.__name__}_"))(*arguments, **options)
 
 
 def _is_plain(*values: Any) -> bool:
@@ -142,7 +132,7 @@ def _extreme(original: Any, *given: Any, key: Any = None, **default: Any) -> Any
         new = (item, calls.callee(key)(item)) if key else (item,)
 
         def against(old: Any) -> Any:
-            if old is _EMPTY:
+            if old is EMPTY:
                 return new
             return branching.select(
                 protocols.truth(protocols.binary(beats, new[-1], old[-1])), new, old
@@ -151,11 +141,11 @@ def _extreme(original: Any, *given: Any, key: Any = None, **default: Any) -> Any
         return on_each(best, against)
 
     def result(best: Any) -> Any:
-        return original((), **default) if best is _EMPTY else best[0]
+        return original((), **default) if best is EMPTY else best[0]
 
     if len(given) > 1:
-        return result(functools.reduce(better, given, _EMPTY))
-    return on_each(_fold(given[0], _EMPTY, better), result)
+        return result(functools.reduce(better, given, EMPTY))
+    return on_each(_fold(given[0], EMPTY, better), result)
 
 
 def on_each(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -163,8 +153,8 @@ def on_each(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 @overrides(sorted)
-def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
-    if sequences.has_segment(listed := _list(items)):
+def in_order(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    if sequences.has_segment(listed := as_list(items)):
         return calls.converted(prelude.sorted_)(listed, key, reverse)
     values = list(protocols.iterable(listed))
     keys = [calls.callee(key)(value) for value in values] if key else values
@@ -182,9 +172,9 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 
 
 @overrides(list)
-def _list(items: Any) -> Any:
+def as_list(items: Any) -> Any:
     if type(items) is choices.Choice:
-        return choices.dispatch(items, lambda option: protocols.made(_list(option)))
+        return choices.dispatch(items, lambda option: protocols.made(as_list(option)))
     if type(items) in (list, deque):
         return list(items)
     if type(items) is not sequences.Range:
@@ -206,74 +196,8 @@ def _tuple(items: Any) -> Any:
     return (
         items
         if type(items) is tuple
-        else on_each(_list(items), lambda v: tuple(protocols.iterable(v)))
+        else on_each(as_list(items), lambda v: tuple(protocols.iterable(v)))
     )
-
-
-@overrides(enumerate, iter, itertools.islice, itertools.pairwise)
-def _over_first(original: Any, items: Any, *arguments: Any, **options: Any) -> Any:
-    if generators.is_generator(items) and original in (enumerate, itertools.islice):
-        return _written_out(original, items, *arguments, **options)
-    start = options.get("start", arguments[0] if arguments else 0)
-    if original is enumerate and is_staged(start):
-        return zip(
-            sequences.counting(indexing.as_index(start)), protocols.iterable(items), strict=False
-        )
-    if original is iter and streams.is_stream(items):
-        return iter(items)
-    if original is itertools.islice and arguments:
-        return streams.sliced(protocols.iterable(items), *arguments)
-    return original(
-        items if original is iter and arguments else protocols.iterable(items),
-        *arguments,
-        **options,
-    )
-
-
-@overrides(zip, itertools.chain)
-def _over_all(original: Any, *sources: Any, **options: Any) -> Any:
-    if original is zip and len(sources) == 2 and not options.get("strict"):
-        for side, (items, other) in enumerate((sources, sources[::-1])):
-            if generators.is_generator(items) and host.holds_staged(items.generator, calls.NEARBY):
-                if not hasattr(other, "__next__") and (cursor := _cursor(other)):
-                    return _written_out(zip, items, cursor.length, cursor.item, side)
-    return original(*map(protocols.iterable, sources), **options)
-
-
-def _cursor(items: Any) -> sequences.Cursor | None:
-    plain = type(items) in (list, tuple, range, sequences.Range) or is_staged(items)
-    return sequences.describe(protocols.iterate(items)) if plain else None
-
-
-@overrides(itertools.takewhile, itertools.dropwhile, itertools.filterfalse, itertools.compress)
-def _selected(original: Any, *arguments: Any) -> Any:
-    return _written_out(original, *arguments)
-
-
-@overrides(itertools.cycle, itertools.repeat)
-def _repeated(original: Any, items: Any, *times: Any, **options: Any) -> Any:
-    finite = type(items) in (list, tuple, range) or is_staged(items)
-    wanted = finite if original is itertools.cycle else any(map(is_staged, times))
-    return (functools.partial(_written_out, original) if wanted else original)(
-        items, *times, **options
-    )
-
-
-@overrides(map)
-def _map(function: Any, *sources: Any, **options: Any) -> Any:
-    if len(sources) == 1 and generators.is_generator(sources[0]):
-        return _written_out(map, function, *sources)
-    return map(calls.lazily(function), *map(protocols.iterable, sources), **options)
-
-
-@overrides(itertools.starmap)
-def _starmap(function: Any, items: Any) -> Any:
-    return itertools.starmap(calls.lazily(function), protocols.iterable(items))
-
-
-@overrides(itertools.accumulate)
-def _accumulate(items: Any, func: Any = None, **initial: Any) -> Any:
-    return itertools.accumulate(protocols.iterable(items), func and calls.lazily(func), **initial)
 
 
 @overrides(complex)
@@ -281,17 +205,6 @@ def _complex(*parts: Any) -> Any:
     if not any(map(is_staged, parts)):
         return complex(*parts)
     return parts[0] + 1j * (*parts, 0)[1]
-
-
-@overrides(filter)
-def _filter(function: Any, items: Any) -> Any:
-    keep = calls.lazily(function or bool)
-    if not (generators.is_generator(items) or host.holds_staged((function, items), 200)):
-        return filter(keep, protocols.iterable(items))
-
-    return generators.Visitor(
-        lambda emit: each(items, lambda item: when(keep(item), lambda: emit(item)))
-    )
 
 
 def when(test: Any, action: Callable[[], Any]) -> Any:
@@ -305,93 +218,11 @@ def _flag(stop: Any) -> Any:
 
 
 @overrides(functools.reduce)
-def _reduce(function: Any, items: Any, start: Any = _EMPTY) -> Any:
+def _reduce(function: Any, items: Any, start: Any = EMPTY) -> Any:
     def combine(total: Any, item: Any) -> Any:
         return on_each(
-            total, lambda old: item if old is _EMPTY else calls.callee(function)(old, item)
+            total, lambda old: item if old is EMPTY else calls.callee(function)(old, item)
         )
 
     total = _fold(items, start, combine)
-    return on_each(total, lambda last: functools.reduce(function, ()) if last is _EMPTY else last)
-
-
-@overrides(reversed)
-def _reversed(items: Any) -> Any:
-    if method := protocols.in_python(items, "__reversed__"):
-        return method()
-    cursor = sequences.over(items)
-    return sequences.backwards(cursor) if cursor else reversed(items)
-
-
-@overrides(next)
-def _next(iterator: Any, *default: Any) -> Any:
-    if type(iterator) is generators.Visitor:
-        first = regions.variable("the first item", _EMPTY)
-
-        def take(item: Any) -> bool:
-            regions.write(first, item)
-            return True
-
-        iterator.visit(take)
-        if not default:
-            failures.raise_if(branching.truth(operators.is_(first.get(), _EMPTY)), StopIteration())
-        return on_each(first.get(), lambda v: (*default, ABSENT)[0] if v is _EMPTY else v)
-    if method := protocols.in_python(iterator, "__next__"):
-        return next(iter(method, _EMPTY), *default)
-    if streams.is_stream(iterator) and hasattr(iterator, "__next__"):
-        return streams.next_item(iterator, *default)
-    return next(sequences.iterable(iterator), *default)
-
-
-@overrides(range)
-def _range(*arguments: Any) -> Any:
-    return sequences.range_of(arguments)
-
-
-@overrides(itertools.count)
-def _count(*arguments: Any, **options: Any) -> Any:
-    staged = any(map(is_staged, (*arguments, *options.values())))
-    return (sequences.counting if staged else itertools.count)(*arguments, **options)
-
-
-def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
-    """A method of a list, dict or string. NotImplemented where the method itself will do."""
-    receiver, name = method.__self__, method.__name__
-    if isinstance(receiver, str):
-        if name == "join":
-            return operators.as_text(method(protocols.iterable(*arguments)))
-        if name == "format" and host.holds_staged((arguments, options)):
-            return text.defer(_formatted, receiver, arguments, options)
-        text.check_known(receiver, *arguments)
-    elif isinstance(receiver, dict):
-        if name == "get" and host.holds_staged(arguments[0], 20):
-            return indexing.lookup(receiver, arguments[0], lambda: (*arguments, None)[1])
-    elif isinstance(receiver, deque):
-        if name not in ("clear", "copy") and any(
-            map(sequences.has_segment, (receiver, *arguments))
-        ):
-            if name in ("insert", "rotate", "extendleft") or name.startswith("_"):
-                forms.used_whole()
-            return calls.converted(prelude.deque_method)(receiver, name, *arguments)
-    elif name == "extend" and type(receiver) is list:
-        return branching.touch(receiver).extend(_list(*arguments))
-    elif name in ("index", "count") and len(arguments) == 1:
-        if host.holds_staged((receiver, arguments)):
-            return calls.converted(getattr(prelude, name))(receiver, *arguments)
-    elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear", "sort"):
-        if name == "pop" and arguments in ((), (-1,)):
-            return indexing.pop(receiver)
-        if name not in ("pop", "insert", "remove", "reverse"):
-            forms.used_whole()
-        return calls.converted(getattr(prelude, name))(receiver, *arguments)
-    elif name in ("insert", "pop") and type(receiver) is list and arguments:
-        if is_staged(arguments[0]):
-            return getattr(indexing, f"{name}_at")(receiver, *arguments)
-    elif name == "sort" and type(receiver) is list:
-        branching.touch(receiver)[:] = _sorted(receiver, **options)
-        return None
-    return NotImplemented
-
-
-def _formatted(template: str, arguments: Any, options: Any) -> str:
-    return template.format(*arguments, **options)
+    return on_each(total, lambda last: functools.reduce(function, ()) if last is EMPTY else last)

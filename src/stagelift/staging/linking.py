@@ -14,6 +14,7 @@ _MODULES = {
     "stagelift.runtime.operators": "as_text is_ is_not shown",
     "stagelift.runtime.plain": "CONTAINERS HASHED KEYS SCALARS",
     "stagelift.runtime.session": "local",
+    "stagelift.staging.access": "attribute getitem rows subscripted target",
     "stagelift.staging.calls": "callee callee_for_effect redefined",
     "stagelift.staging.generators": "Visitor expression visited",
     "stagelift.staging.handlers": "Managed",
@@ -22,8 +23,8 @@ _MODULES = {
     "stagelift.staging.interpreter": "interpret resume",
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",
-    "stagelift.staging.protocols": "and_ as_bool attribute binary chained divided getitem if_ in_ "
-    "in_place iterable made not_ not_in or_ rows subscripted target truth unary",
+    "stagelift.staging.protocols": "and_ as_bool binary chained divided if_ in_ in_place iterable "
+    "made not_ not_in or_ truth unary",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

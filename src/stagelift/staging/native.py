@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from stagelift.analysis.scopes import bound_name
-from stagelift.staging.expressions import STORE, Rewriter, at, changed, hook, suspends
+from stagelift.staging.expressions import Rewriter
 from stagelift.staging.plan import MARK, Plan, Site
+from stagelift.staging.trees import STORE, at, changed, hook, suspends
 
 _HANDS_OVER = (ast.If, ast.While, ast.For, ast.With, ast.Try, ast.Match, ast.Assert)
 _MARKED = re.compile(rf"""(['"]){MARK}(\w+)\1""")

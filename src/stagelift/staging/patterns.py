@@ -18,8 +18,9 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import negate
 from stagelift.staging import chains, inspections, protocols
-from stagelift.staging.expressions import LOAD, VALUE, Rewriter, at, changed
+from stagelift.staging.expressions import Rewriter
 from stagelift.staging.frame import Live
+from stagelift.staging.trees import LOAD, VALUE, at, changed
 
 if TYPE_CHECKING:
     from stagelift.staging.interpreter import Interpreter

@@ -1,15 +1,14 @@
-"""Python's operators and attributes, where the user's classes may define them in Python."""
+"""Python's operators and iteration, where the user's classes may define them in Python."""
 
 import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from stagelift.runtime import (
-    arithmetic,
     blurring,
     branching,
     choices,
@@ -17,17 +16,14 @@ from stagelift.runtime import (
     forms,
     host,
     host_arrays,
-    indexing,
-    numbers,
     operators,
     sequences,
 )
-from stagelift.runtime.journal import IMMUTABLE, UNBOUND, attributes
-from stagelift.runtime.session import Staged, is_staged, local, refuse
-from stagelift.staging import calls, iterables, policy, prelude, unconverted
+from stagelift.runtime.journal import IMMUTABLE
+from stagelift.runtime.session import Staged, is_staged, local
+from stagelift.staging import access, calls, iterables
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-_MISSING = object()
 _NATIVE_TRUTH = frozenset({list, tuple, dict, set})
 
 
@@ -40,10 +36,10 @@ def class_attribute(kind: type, name: str) -> Any:
 
 def special(value: Any, name: str) -> Any:
     """The bound method that Python itself would use for an operator."""
-    return _bound_to(value, class_attribute(type(value), name))
+    return bound_to(value, class_attribute(type(value), name))
 
 
-def _bound_to(value: Any, found: Any) -> Any:
+def bound_to(value: Any, found: Any) -> Any:
     bind = class_attribute(type(found), "__get__")
     return found if bind is None else bind(found, value, type(value))
 
@@ -171,7 +167,9 @@ def _as_sequences(method: str, left: Any, right: Any) -> tuple[Any, Any] | None:
         if type(written) is FunctionType and written.__code__.co_filename == "<string>":
             owner = next(base for base in type(left).__mro__ if written in vars(base).values())
             names = [field.name for field in dataclasses.fields(owner) if field.compare]
-            first, second = (tuple(attribute(side, n) for n in names) for side in (left, right))
+            first, second = (
+                tuple(access.attribute(side, n) for n in names) for side in (left, right)
+            )
             return first, second
     if type(left) is type(right) is dict and method in ("__eq__", "__ne__"):
         if left.keys() == right.keys():
@@ -220,58 +218,8 @@ def in_place(name: str, left: Any, right: Any) -> Any:
     return failures.unless_raised(lambda: _operate(name, python, branching.touch(left), right))
 
 
-def attribute(value: Any, name: str) -> Any:
-    if local.session is None:
-        return getattr(value, name)
-    if type(value) is choices.Choice:
-        return choices.dispatch(value, lambda option: attribute(option, name))
-    if local.session.backend.is_traced(value):
-        return local.session.backend.attribute(value, name)
-    found = class_attribute(type(value), name)
-    if type(found) is choices.Choice and name not in (attributes(value) or ()):
-        return choices.dispatch(found, partial(_bound_to, value))
-    if type(found) is property and type(found.fget) is FunctionType:
-        if not calls.is_framework(found.fget):
-            try:
-                return calls.callee(found.fget)(value)
-            except AttributeError:
-                if (fallback := special(value, "__getattr__")) is None:
-                    raise
-            return fallback(name)
-    if type(found) is cached_property:
-        return _cached(value, name, found.func)
-    if hasattr(found, "attrname"):  # Another library's cached property also stores its value.
-        branching.touch(value)
-    if found is not None and name not in (attributes(value) or ()):
-        if getter := _users(found, "__get__"):
-            return getter(value, type(value))
-    if found is None and (fallback := _users(value, "__getattr__")):
-        try:
-            return choices.bound(special(value, "__getattribute__")(name))
-        except AttributeError:
-            pass
-        return fallback(name)
-    return choices.bound(getattr(value, name))
-
-
-def _users(value: Any, name: str) -> Callable[..., Any] | None:
-    found = class_attribute(type(value), name)
-    is_users = type(found) is FunctionType and policy.owner_of_function(found) is policy.Owner.USER
-    return in_python(value, name) if is_users else None
-
-
-def _cached(value: Any, name: str, compute: Callable[[Any], Any]) -> Any:
-    def get(stored: Any) -> Any:
-        if stored is UNBOUND:
-            stored = vars(branching.touch(value))[name] = calls.callee(compute)(value)
-        return stored
-
-    stored = vars(value).get(name, UNBOUND)
-    return choices.dispatch(stored, get, False) if type(stored) is choices.Choice else get(stored)
-
-
 def in_(item: Any, container: Any) -> Any:
-    if local.session is not None and local.session.sees_tensors and type(container) not in _PLAIN:
+    if local.session is not None and local.session.sees_tensors and type(container) not in PLAIN:
         if method := in_python(container, "__contains__"):
             return operators.as_bool(method(item))
         if not hasattr(container, "__contains__") and not is_staged(container):
@@ -288,127 +236,7 @@ def not_in(item: Any, container: Any) -> Any:
 _RELATIONS = {"in_": in_, "not_in": not_in, "is_": operators.is_, "is_not": operators.is_not}
 
 
-def set_attribute(value: Any, name: str, new: Any = _MISSING) -> None:
-    """Set an attribute, or with no `new` delete it."""
-    if type(value) is choices.Choice:
-        return choices.dispatch(value, lambda option: set_attribute(option, name, new))  # type: ignore[no-any-return]
-    given = () if new is _MISSING else (new,)
-    if method := in_python(value, "__setattr__" if given else "__delattr__"):
-        return method(name, *given)  # type: ignore[no-any-return]
-    found = class_attribute(type(value), name)
-    if type(found) is property and (accessor := found.fset if given else found.fdel):
-        return calls.callee(accessor)(value, *given)  # type: ignore[no-any-return]
-    if found is not None and (setter := _users(found, "__set__" if given else "__delete__")):
-        return setter(value, *given)  # type: ignore[no-any-return]
-    if type(found) in (GetSetDescriptorType, MemberDescriptorType):
-        _check_native_field(value, name, found)
-    unconverted.touch_state(value)
-    return setattr(value, name, new) if given else delattr(value, name)
-
-
-def _check_native_field(value: Any, name: str, field: Any) -> None:
-    session = local.session
-    if session is None or session.journal is None or id(value) in session.journal.born:
-        return
-    is_slot = type(field) is MemberDescriptorType and "__slots__" in vars(field.__objclass__)
-    harmless = isinstance(value, BaseException | FunctionType) or session.backend.is_tensor(value)
-    if not (is_slot or harmless):
-        raise refuse(
-            f"`{name}` of a {type(value).__name__} from outside a staged region is set inside "
-            "it, and native code keeps that attribute",
-            "set it before the staged code, or through `stagelift.host_call`.",
-        )
-
-
-def getitem(container: Any, key: Any) -> Any:
-    kind, session = type(container), local.session
-    if session is None or (
-        type(key) in _PLAIN_KEYS and kind in _PLAIN and not session.interpret_all
-    ):
-        return container[key]
-    if method := in_python(container, "__getitem__"):
-        return method(key)
-    if kind is list and type(key) is slice and not _is_whole(key):
-        bounds = key.start, key.stop, key.step
-        if sequences.has_segment(container) or any(map(is_staged, bounds)):
-            return calls.converted(prelude.sliced)(container, *bounds)
-    if isinstance(container, dict) and hasattr(kind, "__missing__"):
-        branching.touch(container)
-    return indexing.getitem(container, key)
-
-
-def _is_whole(key: slice) -> bool:
-    return key.start is None and key.stop is None and key.step is None
-
-
-_PLAIN, _PLAIN_KEYS = frozenset({list, tuple, str, bytes}), frozenset({int, str})
-
-
-def rows(container: Any, key: slice) -> Any:
-    """`container[key]` for a loop, which needs no array of the slice's shape."""
-    session = local.session
-    traced = any(map(is_staged, (key.start, key.stop, key.step)))
-    if not (session and traced and session.backend.is_tensor(container)):
-        return getitem(container, key)
-    if session.backend.slices_by_data or arithmetic.distance(key.start, key.stop) is not None:
-        return getitem(container, key)
-    size = sequences.length(container)
-    places = calls.converted(prelude.places)(size, key.start, key.stop, key.step)
-    count = sequences.length(places)
-    if is_staged(count):
-        count = numbers.Number(count.tensor, int, (0, numbers.bounds_of(size)[1]))
-    item = sequences.describe(iterate(places)).item  # type: ignore[union-attr]
-    return sequences.Cursor(count, lambda i: indexing.row(container, item(i)), has_rows=True)
-
-
-class Target:
-    """Stands for the object in `x.a = ...`, `x[i] += ...` and `del x[i]`."""
-
-    __slots__ = ("value",)
-
-    def __getattribute__(self, name: str) -> Any:
-        return branching.touch(attribute(_unwrap(self), name))
-
-    def __setattr__(self, name: str, new: Any) -> None:
-        failures.unless_raised(lambda: set_attribute(_unwrap(self), name, new))
-
-    def __delattr__(self, name: str) -> None:
-        failures.unless_raised(lambda: set_attribute(_unwrap(self), name))
-
-    def __getitem__(self, key: Any) -> Any:
-        return branching.touch(getitem(_unwrap(self), key))
-
-    def __setitem__(self, key: Any, new: Any) -> None:
-        value = _unwrap(self)
-        if method := in_python(value, "__setitem__"):
-            method(key, new)
-        else:
-            failures.unless_raised(lambda: indexing.setitem(value, key, new))
-
-    def __delitem__(self, key: Any) -> None:
-        value = _unwrap(self)
-        if method := in_python(value, "__delitem__"):
-            method(key)
-        elif sequences.has_segment(value) and type(key) is not slice:
-            calls.callee(value.pop)(key)
-        else:
-            calls.callee(operator.delitem)(value, key)
-
-
-_unwrap, _wrap = Target.value.__get__, Target.value.__set__  # type: ignore[attr-defined]
-
-
-def target(value: Any) -> Any:
-    session = local.session
-    return value if session is None or not session.sees_tensors else subscripted(value)
-
-
-def subscripted(value: Any) -> Any:
-    if local.session is None:
-        return value
-    proxy = Target()
-    _wrap(proxy, value)
-    return proxy
+PLAIN, PLAIN_KEYS = frozenset({list, tuple, str, bytes}), frozenset({int, str})
 
 
 class Stepped:

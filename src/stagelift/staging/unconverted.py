@@ -25,7 +25,7 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
-from stagelift.staging import api, calls, generators, iterables, policy, protocols
+from stagelift.staging import api, calls, generators, methods, policy, protocols
 from stagelift.staging.policy import Owner
 
 _COLLECTIONS = list, tuple, dict, str, deque
@@ -64,7 +64,7 @@ def call_as_is(
 
         return choices.dispatch(choice, with_option)
     if type(function) is BuiltinFunctionType and isinstance(receiver, _COLLECTIONS):
-        result = iterables.container_method(function, *arguments, **options)
+        result = methods.container_method(function, *arguments, **options)
         if result is not NotImplemented:
             return result
     if (twin := policy.python_twin(function)) and host.holds_staged(given, calls.NEARBY):

@@ -6,14 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from stagelift.backends.tensorflow import private, tensors
-from stagelift.runtime import branching, forms, growing, layout, looping, sequences
+from stagelift.runtime import branching, forms, growing, layout, looping, packing, sequences
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import refuse
 
 
 def _as_list_tensor(items: list[Any]) -> tuple[Tensor, tf.DType, tf.TensorShape]:
     try:
-        segment = layout.stack(items)
+        segment = packing.stack(items)
     except forms.Mismatch:
         segment = None
     if segment is None or not isinstance(forms.expand(segment.element), forms.Scalar | forms.Array):

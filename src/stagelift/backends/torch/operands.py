@@ -8,7 +8,15 @@ from typing import Any
 import torch
 
 from stagelift.backends.torch import private, recording, specs, subscripts
-from stagelift.runtime import branching, failures, forms, host_arrays, layout, numbers, sequences
+from stagelift.runtime import (
+    branching,
+    failures,
+    forms,
+    host_arrays,
+    numbers,
+    packing,
+    sequences,
+)
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import current, negate
 
@@ -76,7 +84,7 @@ def _holds_tensor(data: Any) -> bool:
 def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """`stack`, `cat` or `tensor` of a list whose length is traced."""
     items = next(filter(sequences.has_segment, (*arguments, *options.values())))
-    whole = layout.stack(replaced(items, numbers.scalar_of))
+    whole = packing.stack(replaced(items, numbers.scalar_of))
     is_flat = type(whole.element) in (forms.Array, forms.Scalar)
     if name not in ("stack", "cat", "concat", "tensor") or not is_flat or not arguments:
         forms.used_whole()
