@@ -33,7 +33,7 @@ def test_dividing_a_number_that_may_be_an_array_by_zero(agrees):
 def test_a_caller_catches_that_division(agrees):
     def mean(xs):
         total, count = positive_sum(xs)
-        return total / count
+        return 2 * total / count
 
     agrees(SOME_POSITIVE, NONE_POSITIVE)(lambda xp, xs: mean(xs))
 

@@ -157,13 +157,14 @@ class Rewriter:
         while type(chain[-1].left) is ast.BinOp:
             chain.append(chain[-1].left)
         result = self.visit(chain[-1].left)
+        divides = any(type(n.op) in _DIVISIONS and type(n.right) is not ast.Constant for n in chain)
         for link in reversed(chain):
             right = self.visit(link.right)
             if self.full and len(chain) < 100:
                 call = hook("binary", link, self._name_of(link, link.op), result, right)
                 result = self.made(link, call)
-            elif type(link.op) in _DIVISIONS and type(link.right) is not ast.Constant:
-                result = hook("divided", link, self._name_of(link, link.op), result, right)
+            elif divides and len(chain) < 100:
+                result = hook("near_division", link, self._name_of(link, link.op), result, right)
             else:
                 result = changed(link, left=result, right=right)
         return result

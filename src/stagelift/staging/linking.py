@@ -23,8 +23,8 @@ _MODULES = {
     "stagelift.staging.interpreter": "interpret resume",
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",
-    "stagelift.staging.protocols": "and_ as_bool binary chained divided if_ in_ in_place iterable "
-    "made not_ not_in or_ truth unary",
+    "stagelift.staging.protocols": "and_ as_bool binary chained if_ in_ in_place iterable "
+    "made near_division not_ not_in or_ truth unary",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

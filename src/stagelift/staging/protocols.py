@@ -147,11 +147,11 @@ def binary(name: str, left: Any, right: Any) -> Any:
     return _operate(name, getattr(operator, f"__{name}__"), left, right)
 
 
-def divided(name: str, left: Any, right: Any) -> Any:
-    """`/`, `//` or `%` in native code: where Python would divide numbers, zero is an error."""
+def near_division(name: str, left: Any, right: Any) -> Any:
+    """An operator in native code that leads to a division, by zero perhaps, of Python numbers."""
     if type(left) is str and name == "mod":
         return operators.modulo(left, right)
-    return _operate(name, getattr(operator, name), left, right)
+    return _operate(name, getattr(operator, f"__{name}__"), left, right)
 
 
 def _as_sequences(method: str, left: Any, right: Any) -> tuple[Any, Any] | None:
