@@ -197,14 +197,14 @@ def test_large_trees_that_are_dropped_get_collected(monkeypatch):
 
 def test_table_and_drawing_show_text_as_text():
     tree = tree_of(
-        "def f(x):\n    while x:\n        x = str('[bold]<b>\\\\N\"', x)\n    return x\n"
+        "def f(x):\n    while x:\n        x = str('[bold]<b>\\\\N\"&lt;', x)\n    return x\n"
     )
     row = next(line for line in tree.table().splitlines() if line.startswith("str"))
     assert "[bold]<b>" in row
     assert row.split()[-5:] == ["x,", "str", "while,", "str,", "return"]
     dot = tree.draw().source
     assert "str -> while [constraint=false style=dashed]" in dot
-    assert '<b>\\\\\\\\N\\"' in dot
+    assert '<b>\\\\\\\\N\\"&amp;lt;' in dot
 
 
 def test_types_follow_the_edits():

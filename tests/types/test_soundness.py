@@ -61,3 +61,17 @@ def test_twenty_thousand_programs(thousand):
 def test_planted_faults_are_found(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
     assert any(check(program(random.Random(seed))) for seed in range(200))
+
+
+@pytest.mark.parametrize("jump", ["raise ValueError", "return int('a')"])
+def test_code_that_only_a_swallowed_exception_reaches(jump):
+    source = f"""
+import contextlib
+def program(xp, x, y, xs):
+    best = None
+    with contextlib.suppress(ValueError):
+        if best is None:
+            {jump}
+    return x + y
+"""
+    assert not check(source)

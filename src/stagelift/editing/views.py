@@ -78,7 +78,7 @@ def draw(tree: "SymbolTree") -> Any:
     def add(graph: Any, lines: Any) -> None:
         for line in lines:
             for node in line.nodes if line is not tree._program.docstring else ():
-                label = graphviz.escape(f"{node.name}\n{_summary(node)}")
+                label = graphviz.escape(f"{node.name}\n{_summary(node)}".replace("&", "&amp;"))
                 graph.node(node.name, label, fillcolor=_COLOURS.get(node.kind, "#fef3c7"))
 
     def add_block(graph: Any, block: Any) -> None:

@@ -104,5 +104,9 @@ CONSTANTS = _names("pi e tau inf nan euler_gamma")
 PLAIN_DECORATORS = _names("""
     wraps lru_cache cache dataclass abstractmethod final contextmanager override
 """)
+# Context managers that let every exception through.
+PLAIN_MANAGERS = _names("""
+    open no_grad enable_grad inference_mode autocast named_scope name_scope GradientTape
+""")
 # What these modules give differs from one call to the next.
 IMPURE = _names("random time datetime secrets uuid os")

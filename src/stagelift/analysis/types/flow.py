@@ -204,7 +204,7 @@ class _Flow(Evaluator):
             self.store(item.optional_vars, entered)
 
     def _on_join(self, node: ast.AST) -> None:
-        """The graph has no edge for an exception that a `with` swallows."""
+        """The graph may have no edge for an exception that a `with` swallows."""
         if isinstance(node, ast.With) and any(map(self._may_swallow, node.items)):
             for child in walk_scope(list(node.body)):
                 if name := bound_name(child):

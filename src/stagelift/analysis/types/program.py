@@ -21,6 +21,7 @@ from stagelift.analysis.scopes import (
     walk_scope,
 )
 from stagelift.analysis.scopes import Function as FunctionNode
+from stagelift.analysis.types import catalog
 from stagelift.analysis.types.heap import Box, Cell
 from stagelift.analysis.types.lattice import NEVER, Atom, Type
 from stagelift.analysis.types.regions import Region, Regions
@@ -33,6 +34,7 @@ Mode = Literal["eager", "mapped", "traced", "converted"]
 LINES_APART = {"eager": 60, "mapped": 300, "traced": 300, "converted": 2000}
 MAX_FRAMES = 24
 MAX_NESTING = 12  # of frames solved inside each other; deeper ones wait in the worklist
+_JUMPS = ast.Return, ast.Raise, ast.Break, ast.Continue, ast.While
 
 
 @dataclass(eq=False)
@@ -60,10 +62,11 @@ class Code:
 
     @functools.cached_property
     def graph(self) -> FlowGraph:
-        graph = FlowGraph(self.node)  # type: ignore[arg-type]
-        # Code that nothing leads to may follow a `with` that swallows an exception.
-        cut_off = any(not step.predecessors and step.role != "join" for step in graph.steps[1:-1])
-        return FlowGraph(self.node, swallowing=True) if cut_off else graph  # type: ignore[arg-type]
+        """Code after a `with` whose body jumps may be reached only by a swallowed exception."""
+        nodes = walk_scope(inner_parts(self.node)) if "with" in self.text else ()
+        blocks = (node for node in nodes if isinstance(node, ast.With) and _may_swallow(node))
+        jumps = any(isinstance(n, _JUMPS) for block in blocks for n in walk_scope(block.body))
+        return FlowGraph(self.node, swallowing=jumps)  # type: ignore[arg-type]
 
     @functools.cached_property
     def nodes_of(self) -> dict[Step, list[ast.AST]]:
@@ -114,6 +117,11 @@ class Code:
     @property
     def name(self) -> str:
         return scope_name(self.scope, self.unit)
+
+
+def _may_swallow(node: ast.With) -> bool:
+    called = (getattr(item.context_expr, "func", None) for item in node.items)
+    return not {getattr(f, "attr", getattr(f, "id", "")) for f in called} <= catalog.PLAIN_MANAGERS
 
 
 def _rebound_inside(scope: Scope) -> set[str]:
