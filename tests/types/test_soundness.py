@@ -75,3 +75,18 @@ def program(xp, x, y, xs):
     return x + y
 """
     assert not check(source)
+
+
+def test_a_finally_sees_how_far_its_body_came():
+    source = """
+def checked(x):
+    assert x > 0
+def program(xp, x, y, xs):
+    steps = 0
+    try:
+        checked(x)
+        steps += 1
+    finally:
+        return steps
+"""
+    assert not check(source)

@@ -22,12 +22,12 @@ class Regions:
         self.graph = graph
         self._governed: dict[tuple[Region, int], frozenset[Region]] = {}
         self._jumps = [step for step in graph.steps if isinstance(step.statement, _JUMPS)]
-        # The loops, and the `try`s with handlers, whose body holds a step; innermost last.
+        # The loops and the `try`s that a jump or an exception in a step leaves; innermost last.
         self._around: dict[int, list[ast.AST]] = {}
         for statement, after in graph.after.items():
-            following = getattr(statement, "orelse", None) or getattr(statement, "handlers", None)
-            if statement in graph.head or getattr(statement, "handlers", None):
-                end = graph.first[following[0]] if following else after
+            if statement in graph.head or hasattr(statement, "handlers"):
+                clauses = (getattr(statement, n, None) for n in ("finalbody", "orelse", "handlers"))
+                end = next((graph.first[clause[0]] for clause in clauses if clause), after)
                 for index in range(graph.first[statement].index + 1, end.index):
                     self._around.setdefault(index, []).append(statement)
 
