@@ -79,12 +79,12 @@ def long_loop(x):
     return x
 
 
-def pendulum(angle):
-    speed = jnp.zeros_like(angle)
+def power_iteration(x):
+    matrix = jnp.eye(len(x)) + jnp.outer(x, x)
     for _ in range(800):
-        speed += 0.01 * (-9.81 * jnp.sin(angle) - 0.1 * speed)
-        angle += 0.01 * speed
-    return angle
+        x = matrix @ x
+        x /= jnp.linalg.norm(x)
+    return x
 
 
 def long_by_hand(x):
@@ -141,7 +141,7 @@ def run():
     yield Row("Trace `break` loops nested 6 deep", "twice 5 deep", times[5], 2 * times[4], 1)
     yield Row("The same", "32 times 1 deep", times[5], 32 * times[0], 1)
     x = jnp.ones(16)
-    for name, program in ("three operations", long_loop), ("a pendulum", pendulum):
+    for name, program in ("three operations", long_loop), ("power iteration", power_iteration):
         ours = min(first_call(stagelift.convert(program), x) for _ in range(5))
         work = f"First call of an 800-step loop: {name}"
         yield Row(work, "`jax.jit`", ours, first_call(program, x), 30)
