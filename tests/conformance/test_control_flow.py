@@ -317,3 +317,11 @@ def test_searches(agrees):
         best = max(range(3), key=lambda i: xs[i])
         peaks = list(itertools.accumulate(values, max))
         return first, best, values.index(max(values)), values.count(1.0), peaks
+
+
+def test_and_as_a_statement_keeps_no_value(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        rows = [xp.stack([x, x])]
+        x > 0 and rows and rows.pop()
+        return len(rows)

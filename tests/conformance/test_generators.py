@@ -216,4 +216,5 @@ def test_loops_over_a_slice_of_traced_size(agrees):
         total = xs[0]
         for x, y in zip(xs[:n], xs[n:], strict=False):
             total = total * 2 + x * y
-        return total, sum(xs[1:n]), len([x for x in xs[:n] if x > 0])
+        doubled = (2 * x for x in xs[:n])
+        return total + sum(doubled), sum(xs[1:n]), len([x for x in xs[:n] if x > 0])

@@ -289,6 +289,17 @@ class Rewriter:
     def _Expr(self, node: ast.Expr) -> Any:
         if type(node.value) is ast.Call:
             return changed(node, value=self._Call(node.value, "callee_for_effect"))
+        if type(node.value) is ast.BoolOp and not self._needs_frame(node):
+            last, place = node.value.values[-1], at(node)
+
+            def operand(part: Any) -> ast.expr:
+                """No value is kept, so the paths need not agree on one."""
+                if part is not last:
+                    return self._truth(part)
+                pair = ast.Tuple([self.visit(part), ast.Constant(False, **place)], LOAD, **place)
+                return ast.Subscript(pair, ast.Constant(1, **place), LOAD, **place)
+
+            return changed(node, value=self._chain(node.value, node.value.values, operand))
         return self.inside(node)
 
     def _AnnAssign(self, node: ast.AnnAssign) -> Any:
@@ -404,7 +415,7 @@ class Rewriter:
     _DictComp = _SetComp
 
     def _comprehension(self, node: ast.comprehension) -> Any:
-        source = self.visit(node.iter)
+        source = self.looped_over(node.iter)
         source = source if node.is_async else hook("iterable", node.iter, source)
         tests = [self.decided(test) for test in node.ifs]
         return changed(node, target=self.visit(node.target), iter=source, ifs=tests)
