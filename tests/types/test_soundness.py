@@ -90,3 +90,17 @@ def program(xp, x, y, xs):
         return steps
 """
     assert not check(source)
+
+
+def test_a_swallowed_failure_decides_whether_a_list_grows():
+    source = """
+import contextlib
+def checked(x):
+    assert x > 0
+def program(xp, x, y, xs):
+    seen = []
+    with contextlib.suppress(AssertionError):
+        seen.append(checked(x))
+    return len(seen)
+"""
+    assert not check(source)

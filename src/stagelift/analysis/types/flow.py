@@ -202,6 +202,8 @@ class _Flow(Evaluator):
             entered |= result or (of(atom) if is_tape or boxes(of(atom), "opaque") else ANYTHING)
         if item.optional_vars:
             self.store(item.optional_vars, entered)
+        if self._may_swallow(item):  # A traced failure would cut the body short.
+            self._decide(MAYBE, item.context_expr)
 
     def _on_join(self, node: ast.AST) -> None:
         """The graph may have no edge for an exception that a `with` swallows."""
