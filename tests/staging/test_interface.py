@@ -184,3 +184,12 @@ for name in [m.name for p in (a, b) for m in pkgutil.iter_modules(p.__path__, p.
     importlib.import_module(name)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_converted_code_can_be_hashed_as_debuggers_do():
+    def program(x, items):
+        x += items[0]
+        hash(sys._getframe().f_code)
+        return x
+
+    assert jax.jit(lambda x: stagelift.convert(program)(x, [1]))(1) == 2

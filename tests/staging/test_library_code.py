@@ -115,6 +115,7 @@ def test_more_statistics():
         fitted = statistics.NormalDist.from_samples(data)
         moved = 2 * fitted + statistics.NormalDist(1, 2)
         harmonic = statistics.harmonic_mean(data), statistics.harmonic_mean(data, [1, 0, 2, 3])
+        harmonic += (statistics.fmean(data, [1, 0, 2, 3]),)
         return moved.mean, moved.stdev, moved.variance, moved.mode, harmonic, statistics.mode(data)
 
     agrees(program, [3.0, 1.0, 4.0, 1.0], [2.0, 7.0, 7.0, 0.0])

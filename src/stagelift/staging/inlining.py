@@ -54,7 +54,7 @@ class InlinedForm(NativeForm):
             ast.Compare(
                 hook("type", node, value),
                 [ast.In()],
-                [ast.Constant(MARK + kinds, **place)],
+                [_types(node, kinds)],
                 **place,
             )
             for value, kinds in checks
@@ -86,8 +86,8 @@ class InlinedForm(NativeForm):
         if self.full or type(node.target) is not ast.Name:
             return [self.visit(node)]
         check = hook("check_update", node, changed(node.target, ctx=LOAD))
-        kind, keys = (ast.Constant(MARK + name, **at(node)) for name in ("int", "KEYS"))
-        is_wary = ast.Compare(kind, [ast.NotIn()], [keys], **at(node))
+        kind = ast.Constant(MARK + "int", **at(node))
+        is_wary = ast.Compare(kind, [ast.NotIn()], [_types(node, "KEYS")], **at(node))
         return [ast.If(is_wary, [ast.Expr(check, **at(node))], [], **at(node)), self.visit(node)]
 
     def _IfExp(self, node: ast.IfExp) -> Any:
@@ -156,6 +156,11 @@ class InlinedForm(NativeForm):
         result = super().inline(node)
         self._deferred -= 1
         return result
+
+
+def _types(node: ast.AST, name: str) -> ast.expr:
+    """Through its module: a set among its constants would make the code unhashable, for pdb."""
+    return ast.Attribute(ast.Constant(MARK + "plain", **at(node)), name, LOAD, **at(node))
 
 
 def _known_or(function: ast.Name, resolved: ast.expr) -> ast.expr:

@@ -8,11 +8,11 @@ from typing import Any
 # Imported on first use, since most of these lead back to the code that compiles.
 _MODULES = {
     "builtins": "id int slice type",
+    "stagelift.runtime": "plain",
     "stagelift.runtime.choices": "bound",
     "stagelift.runtime.host_arrays": "check_update",
     "stagelift.runtime.indexing": "window",
     "stagelift.runtime.operators": "as_text is_ is_not shown",
-    "stagelift.runtime.plain": "CONTAINERS HASHED KEYS SCALARS",
     "stagelift.runtime.session": "local",
     "stagelift.staging.access": "attribute getitem rows subscripted target",
     "stagelift.staging.calls": "callee callee_for_effect redefined",

@@ -253,10 +253,9 @@ def isqrt(n: int) -> int:
     return root
 
 
-# `statistics` computes these in exact fractions or in dicts, whose size no graph can hold.
-EXACT = frozenset(
-    {"mean", "harmonic_mean", "mode", "variance", "pvariance", "stdev", "pstdev", "_mean_stdev"}
-)
+# `statistics` computes these with exact fractions, dicts or counters, which no graph can hold.
+EXACT = {"mean", "fmean", "harmonic_mean", "mode", "variance", "pvariance", "stdev", "pstdev"}
+EXACT |= {"_mean_stdev"}
 
 
 def mean(data: Iterable[float]) -> float:
@@ -264,6 +263,15 @@ def mean(data: Iterable[float]) -> float:
     if not values:
         raise statistics.StatisticsError("mean requires at least one data point")
     return math.fsum(values) / len(values)
+
+
+def fmean(data: Iterable[float], weights: Iterable[float] | None = None) -> float:
+    if weights is None:
+        return statistics.mean(data)
+    values, shares = list(data), list(weights)
+    if len(values) != len(shares) or not math.fsum(shares):
+        raise statistics.StatisticsError("fmean needs one weight for each value, and not all 0")
+    return math.fsum(v * s for v, s in zip(values, shares, strict=True)) / math.fsum(shares)
 
 
 def harmonic_mean(data: Iterable[float], weights: Iterable[float] | None = None) -> float:
