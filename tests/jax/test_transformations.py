@@ -1,5 +1,6 @@
 """Converted code under and around JAX's transformations, Flax and Equinox."""
 
+import copy
 import functools
 
 import equinox as eqx
@@ -278,3 +279,35 @@ def test_flax_linen_is_applied_inside_a_loop(mutable):
     variables, staged = model.init(jax.random.key(0), x), jax.jit(stagelift.convert(program))
     for given in (x, -x):
         assert_same(staged(variables, given, 3), program(variables, given, 3))
+
+
+class Exits(nn.Module):
+    named: bool = True
+
+    @nn.compact
+    def __call__(self, x):
+        for i in range(4):
+            x = nn.Dense(3, name=f"block{i}" if self.named else None)(x)
+            if x.sum() > 10:
+                return x
+        return nn.LayerNorm()(x)
+
+
+def test_a_compact_linen_module_with_early_exits():
+    model, xs = Exits(), [jnp.full(3, size) for size in (0.1, 30.0, -30.0, 8.0, -8.0)]
+    variables = model.init(jax.random.key(0), xs[0])
+    staged = jax.jit(stagelift.convert(model.apply))
+    for x in xs:
+        assert_same(staged(variables, x), model.apply(variables, x))
+
+
+def test_a_layer_whose_number_depends_on_the_path_is_refused():
+    model, x = Exits(named=False), jnp.zeros(3)
+    variables = model.init(jax.random.key(0), x)
+    with pytest.raises(stagelift.StagingError, match="name="):
+        jax.jit(stagelift.convert(model.apply))(variables, x)
+
+
+def test_a_copy_of_an_activation():
+    relu = copy.deepcopy(jax.nn.relu)
+    assert jax.jit(stagelift.convert(lambda x: relu(x) if x < 5 else x))(-1.0) == 0

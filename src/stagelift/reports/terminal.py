@@ -36,11 +36,8 @@ def render(report: "Report") -> Text:
 def _source(text: Text, report: "Report", listing: "Listing") -> None:
     width, told = len(str(max(listing.lines))), set[Reason]()
     for row in outline.rows(report, listing):
-        label = (
-            f"{row.verdict} {row.branches[0].kind if row.branches else 'call'}"
-            if row.verdict
-            else ""
-        )
+        kind = row.branches[0].kind if row.branches else "call"
+        label = f"{row.verdict} {'for' if kind == 'comprehension' else kind}" if row.verdict else ""
         style = _STYLES[row.verdict] if row.verdict else ""
         text.append(f"  {row.number:>{width}} ", "dim")
         text.append(f"{label[:15]:15}", style if row.branches else f"{style} not bold dim")

@@ -316,6 +316,12 @@ class Journal:
         for slot in members(value):
             self.watch(slot)
 
+    def touch_entries(self, table: dict[Any, Any], owner: str) -> None:
+        """`touch` for a framework's own dict, whose keys may differ by path."""
+        if id(table) not in self.touched and id(table) not in self.born:
+            self.touched[id(table)] = table
+            self._watch_names(table, EntrySlot, owner, object)
+
     def _watch_names(self, holder: Any, kind: type[Slot], owner: str, cls: type) -> None:
         names = set(vars(holder) if kind is ClassSlot else holder)
         self._namespaces.append((holder, kind, names, owner, cls))
@@ -338,7 +344,7 @@ class Journal:
             for name in vars(holder) if kind is ClassSlot else holder:
                 if name not in names:
                     slot = kind(holder, name, f"attribute `{name}` of {owner}")
-                    default = inspect.getattr_static(cls, name, UNBOUND)
+                    default = inspect.getattr_static(cls, str(name), UNBOUND)
                     if default is not UNBOUND and not hasattr(type(default), "__get__"):
                         slot = ShadowingSlot(holder, name, slot.label)
                         slot.default = default

@@ -236,6 +236,10 @@ class JaxBackend(Backend):
             return callee if (new := wrappers.adapted(owner, convert)) is owner else new
         return wrappers.adapted(callee, convert)
 
+    def call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        modules.check_new_layer(function, options)
+        return function(*arguments, **options)
+
     def transforms(self, function: Any) -> bool:
         name = getattr(function, "__name__", "")
         return name in wrappers.TRANSFORMATIONS

@@ -11,7 +11,7 @@ from typing import Any
 
 from stagelift.backends.jax.private import trace_state
 from stagelift.runtime import branching
-from stagelift.runtime.session import current
+from stagelift.runtime.session import current, is_staged, refuse
 
 Convert = Callable[[Any], Any]
 # These only pass values on to the user's layers.
@@ -71,7 +71,12 @@ def _subclass(base: Any, convert_with: Any, **options: Any) -> Any:
 def with_converted_method(function: Any, convert: Convert) -> Any:
     """Linen's `apply` and `init` call a method of the module that they find by themselves."""
     module, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if name not in ("apply", "init", "init_with_output") or not _is(module, "flax.linen.Module"):
+    if name not in ("apply", "init", "init_with_output"):
+        return function
+    if module is None and getattr(function, "__module__", None) == "flax.linen.module":
+        if function.__qualname__.startswith("Module."):  # as `convert(model.apply)` calls it
+            return lambda m, *a, **k: with_converted_method(function.__get__(m), convert)(*a, **k)
+    if not _is(module, "flax.linen.Module"):
         return function
 
     def call(*arguments: Any, method: Any = None, **options: Any) -> Any:
@@ -98,20 +103,41 @@ def is_managed(value: object) -> bool:
     return _is(value, "flax.linen.Module")
 
 
+def _running_linen_module() -> Any:
+    linen = sys.modules.get("flax.linen.module")
+    return linen and linen._context.module_stack[-1]
+
+
+def _nested(tables: list[Any]) -> list[Any]:
+    for table in tables:
+        tables += [inner for inner in table.values() if type(inner) is dict]
+    return tables
+
+
 def watch_linen_state() -> None:
     """Call before Linen may change a variable, draw a key or name a new layer."""
-    linen = sys.modules.get("flax.linen.module")
-    module = linen and linen._context.module_stack[-1]
-    if module and module.scope is not None and current().journal is not None:
+    module, journal = _running_linen_module(), current().journal
+    if module and module.scope is not None and journal is not None:
         scope, maker = module.scope, _regions.applies and _regions.applies[-1]
-        pending = [v for k, v in scope.root._variables.items() if scope.is_mutable_collection(k)]
-        pending += scope.rng_counters, module._state.autoname_cursor
-        for table in pending:
-            pending += [inner for inner in table.values() if type(inner) is dict]
-        for table in scope.root._variables, *pending:
-            if maker:  # `apply` makes them, so they have no past in the region that calls it.
-                maker.born[id(table)] = table
+        mutable = [v for k, v in scope.root._variables.items() if scope.is_mutable_collection(k)]
+        variables = [scope.root._variables, *_nested(mutable)]
+        records = _nested([scope.rng_counters, scope.reservations, module._state.autoname_cursor])
+        if maker:  # `apply` makes them, so they have no past in the region that calls it.
+            maker.born.update((id(table), table) for table in (*variables, *records))
+        for table in variables:
             branching.touch(table)
+        for table in records:
+            journal.touch_entries(table, "a Linen module")
+
+
+def check_new_layer(kind: Any, options: dict[str, Any]) -> None:
+    module = isinstance(kind, type) and options.get("name") is None and _running_linen_module()
+    if module and is_staged(module._state.autoname_cursor.get(kind.__name__)):
+        raise refuse(
+            f"Linen numbers this {kind.__name__} by how many came before it, and that depends on "
+            "a traced value",
+            "give the layer a `name=`, or make it in `setup` or before the staged code.",
+        )
 
 
 class _Regions(threading.local):

@@ -44,7 +44,7 @@ def _with_converted(wrapper: Any, fields: Sequence[str], convert: Convert) -> An
 def _inlined_if_needed(jitted: Any, convert: Convert) -> Any:
     """An inner `jit` keeps its cached trace, unless that fails or would not know its path."""
     root = inspect.unwrap(jitted)
-    if convert(root) is root:
+    if root is jitted or convert(root) is root:  # A copy of one wraps nothing.
         return jitted
     inlined = convert(jitted.__wrapped__)
 
