@@ -63,7 +63,7 @@ def source_of(function: FunctionType) -> FunctionSource:
         if node := lines and (_from_own_lines(code, lines) or _from_whole_file(code, lines)):
             return FunctionSource(node, filename, code.co_qualname, lines)
         linecache.checkcache(filename)  # The cached text may predate a reload.
-    if not lines:
+    if not lines or filename == "<string>":  # Its lines are those of `python -c`, not of `eval`.
         raise SourceError(f"`{code.co_qualname}` has no source: {filename} cannot be read")
     raise SourceError(
         f"the text of `{code.co_qualname}` in {filename} is not the code that is running; "
