@@ -1,5 +1,6 @@
 """PyTorch: converted models against the same ones written by hand, and against plain export."""
 
+import gc
 import time
 import warnings
 from collections.abc import Iterator
@@ -73,11 +74,12 @@ class SolverByHand(nn.Module):
         return torch.while_loop(lambda x, r, p, size: size > 1e-9, trip, first)[0]
 
 
-def export_times(models: list[nn.Module], example: tuple, rounds: int = 3) -> list[float]:
+def export_times(models: list[nn.Module], example: tuple, rounds: int = 10) -> list[float]:
     """The best processor time of each, after one export that fills the caches."""
     best = [float("inf")] * len(models)
     for _ in range(rounds + 1):
         for i, model in enumerate(models):
+            gc.collect()
             start = time.process_time()
             torch.export.export(model, example)
             best[i] = min(best[i], time.process_time() - start)
@@ -109,6 +111,7 @@ def run() -> Iterator[Row]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    gc.freeze()  # PyTorch's own objects would be scanned before every timing.
     yield from compare("Refiner", Refiner(), RefinerByHand(), (torch.randn(8, 64) + 0.2,))
     root = torch.randn(64, 64)
     system = root @ root.T + torch.eye(64), torch.randn(64)
