@@ -218,3 +218,9 @@ def test_loops_over_a_slice_of_traced_size(agrees):
             total = total * 2 + x * y
         doubled = (2 * x for x in xs[:n])
         return total + sum(doubled), sum(xs[1:n]), len([x for x in xs[:n] if x > 0])
+
+
+def test_a_filtered_comprehension_with_a_key_function(agrees):
+    @agrees(*ROWS)
+    def _(xp, xs):
+        return sum([min(0.0, 5.0, key=lambda v: abs(v - x)) for x in xs if x > 0])

@@ -381,7 +381,11 @@ class Rewriter:
 
     def _can_stage(self, node: Any) -> bool:
         """A closure made in a comprehension must share one variable with all of its trips."""
-        late = type(node.elt) is ast.GeneratorExp or ast.Lambda in map(type, ast.walk(node.elt))
+        parts = list(ast.walk(node.elt))
+        used_at_once = {part.func for part in parts if type(part) is ast.Call}
+        used_at_once |= {p.value for p in parts if type(p) is ast.keyword and p.arg == "key"}
+        kept = (part for part in parts if type(part) is ast.Lambda and part not in used_at_once)
+        late = type(node.elt) is ast.GeneratorExp or any(kept)
         return not late and not self._needs_frame(node)
 
     def _staged_or(self, node: Any, inline: ast.expr, mark: int) -> ast.expr:
