@@ -22,6 +22,7 @@ SL203 y = jnp.zeros(2) |{HALVE}; y = jnp.zeros(3) |return y
 SL204 n = 2 if x[0] > 0 else 3 |return jnp.zeros(n)
 SL204 n = 1 if x[0] > 0 else 3 |return x.reshape(n, -1)
 SL204 i = x.argmax() |return x[i - 1 : i + 1]
+SL204 i = x.argmax() |return jnp.any(x[:i])
 SL204 i = x.argmax() |return x[i : i + x.argmin()]
 SL204 i = x.argmax() |return x.at[i : i + 2].set(0)
 SL204 for i in range(x.argmax()): x = x + x[:i].sum() |return x
@@ -41,6 +42,7 @@ if x[:1] > 0: x = x + 1 |return x
 y = jnp.zeros(2) |if x[0] > 0: y = jnp.zeros(3) |return x
 y = x |for v in x: y = jnp.concatenate([y, x]) |return y
 i = x.argmax() |return x[i : i + 2], jnp.eye(3)[i : i + 2, 1:]
+i = x.argmax() |for v in x[:i]: x = x + v |return x, sum(x[i:])
 for i in range(x.argmax()): x = x + x[i : i + 1].sum() |return x
 {BREAK}x = x + x[:i].sum() + jnp.ones(i).sum() |return x
 def head(n): return x[:n].sum() |{BREAK}x = x + head(i + 1) |return x

@@ -108,6 +108,24 @@ class Accesses:
 
 CONSUMERS = frozenset({"sum", "any", "all", "min", "max", "list", "tuple", "sorted", "set", "next"})
 
+_DRAWS = frozenset({"any", "all", "next", "enumerate", "zip", "map", "filter"})
+
+
+def may_stop_drawing(call: ast.Call) -> bool:
+    """Whether a call may leave items in the iterators that it is given."""
+    name = getattr(call.func, "id", None)
+    return name in _DRAWS or (name or getattr(call.func, "attr", "")) in ("islice", "takewhile")
+
+
+def only_iterated(node: ast.AST) -> list[ast.expr]:
+    """The parts of `node` that it does nothing with but loop over."""
+    if isinstance(node, ast.For | ast.comprehension):
+        return [node.iter]
+    if type(node) is not ast.Call:
+        return []
+    consumes = getattr(node.func, "id", None) in CONSUMERS and len(node.args) == 1
+    return node.args if consumes or may_stop_drawing(node) else []
+
 
 _DEFINITIONS = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, *TYPE_ALIAS})
 

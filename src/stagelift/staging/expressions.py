@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stagelift.analysis.accesses import CONSUMERS
+from stagelift.analysis.accesses import CONSUMERS, may_stop_drawing, only_iterated
 from stagelift.analysis.scopes import bound_name
 from stagelift.staging.plan import MARK, Plan, Site
 from stagelift.staging.trees import (
@@ -33,10 +33,6 @@ _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert
 _OPERATORS |= {ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos"}
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
-# Calls that may stop drawing from their argument, or that wrap it. See `generators.visited`.
-_DRAW = frozenset(
-    {"any", "all", "next", "enumerate", "zip", "map", "filter", "islice", "takewhile"}
-)
 _DIVISIONS = ast.Div, ast.FloorDiv, ast.Mod
 _DEFINITION = frozenset({"__code__", "__defaults__", "__kwdefaults__"})
 _RELATIONS = {ast.Is: "is_", ast.IsNot: "is_not", ast.In: "in_", ast.NotIn: "not_in"}
@@ -330,14 +326,14 @@ class Rewriter:
         mark = len(self.names)
         function = hook(resolver, node.func, self.visit(node.func))
         consumes = name in CONSUMERS and type(first) is ast.GeneratorExp and self._can_stage(first)
-        draws = (name or getattr(node.func, "attr", None)) in _DRAW
+        draws = may_stop_drawing(node)
 
         def argument(given: Any) -> Any:
             if consumes and given is first:
-                return self.visitor(given, name not in _DRAW) if self.full else self.inline(given)
-            if name in ("sum", "min", "max", "list", "sorted") and len(node.args) == 1:
-                return self.looped_over(given)
-            return self.drawn(given, False) if draws else self.visit(given)
+                return self.visitor(given, not draws) if self.full else self.inline(given)
+            if given not in only_iterated(node):
+                return self.visit(given)
+            return self.drawn(given, False) if draws else self.looped_over(given)
 
         arguments = list(map(argument, node.args))
         keywords = [self.visit(keyword) for keyword in node.keywords]

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from stagelift.analysis.accesses import only_iterated
 from stagelift.analysis.types import catalog
 from stagelift.analysis.types.flow import COUNTS
 from stagelift.analysis.types.lattice import STAGED
@@ -16,7 +17,16 @@ def faults(facts: Facts, nodes: list[ast.AST]) -> Iterator[Fault]:
         if _selects_by_value(facts, node):
             yield node, "SL204", f"the size of {facts.show(node)} depends on traced values"
         elif size := next((s for s in _sizes(facts, node) if _is_traced(facts, s)), None):
+            if _is_only_iterated(facts, node):
+                continue
             yield size, "SL204", f"{facts.show(size)} is traced, and is used as a size"
+
+
+def _is_only_iterated(facts: Facts, node: ast.AST) -> bool:
+    """Converted code loops over the rows of a slice, and never makes the slice."""
+    if facts.frame.mode != "converted" or type(getattr(node, "slice", None)) is not ast.Slice:
+        return False
+    return any(node in only_iterated(user) for user in ast.walk(facts.code.node))
 
 
 def _is_traced(facts: Facts, size: ast.expr) -> bool:
