@@ -406,3 +406,17 @@ def test_a_call_makes_a_list_after_a_part_of_its_statement_may_have_raised(agree
 
 def test_an_iterator_made_in_the_second_part_of_a_comparison(agrees):
     agrees([1.0, 2.0], [-1.0, 0.5])(lambda xp, xs: bool(0 < xs[0] <= sum(reversed(xs))))
+
+
+def test_an_object_is_written_in_a_nested_branch_or_replaced(agrees):
+    Box = dataclasses.make_dataclass("Box", ["size"])
+
+    @agrees(2.0, 0.5, -1.0)
+    def _(xp, x):
+        box = Box(0)
+        if x > 0:
+            if x > 1:
+                box.size += 1
+        else:
+            box = Box(5)
+        return box.size

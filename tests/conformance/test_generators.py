@@ -224,3 +224,15 @@ def test_a_filtered_comprehension_with_a_key_function(agrees):
     @agrees(*ROWS)
     def _(xp, xs):
         return sum([min(0.0, 5.0, key=lambda v: abs(v - x)) for x in xs if x > 0])
+
+
+def test_the_loop_has_variables_of_its_own(agrees):
+    @agrees(6, 1)
+    def _(xp, n):
+        pair, total, scratch = [1, 2], 0, xp.zeros(2)
+        for value in collatz(n):
+            first, *rest = pair
+            pair = [rest[0], first]
+            scratch = xp.zeros(3)
+            total += first + value + len(scratch)
+        return total

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagelift.runtime import containers, forms, numbers
 from stagelift.runtime.backend import Spec
-from stagelift.runtime.journal import ABSENT, Content
+from stagelift.runtime.journal import ABSENT, Content, attributes
 from stagelift.runtime.session import current
 
 MAX_OPTIONS = 256
@@ -20,7 +20,7 @@ MAX_OPTIONS = 256
 class Joiner:
     """Joins forms. The result is `first` itself whenever that already covers `second`."""
 
-    written: set[int]  # ids of the older objects that the region wrote to
+    written: set[int]  # ids of the older objects, or of their `__dict__`, that were written
     loose: bool = False  # let arrays of different shapes be options
     in_loop: bool = False
     trips: int | None = None
@@ -42,7 +42,8 @@ class Joiner:
         """Two older objects stay themselves; one that meets a new object may be copied."""
         opened = forms.expand(form)
         if opened is not form and isinstance(opened, forms.Node) and opened.originals:
-            if type(other) is forms.Same or id(form.value) in self.written:
+            holders = form.value, attributes(form.value), current().backend.storage(form.value)
+            if type(other) is forms.Same or not self.written.isdisjoint(map(id, holders)):
                 return form
         return opened
 

@@ -16,7 +16,6 @@ from stagelift.runtime.journal import (
     Journal,
     Slot,
     Variable,
-    attributes,
 )
 from stagelift.runtime.session import NoValue, Region, current, refuse
 
@@ -116,9 +115,7 @@ class Outcome:
         return before
 
     def written(self) -> set[int]:
-        holders = {id(key.holder) for key in self.forms if isinstance(key, Slot)}
-        touched = self.journal.touched.items()
-        return holders | {key for key, value in touched if id(attributes(value)) in holders}
+        return {id(key.holder) for key in self.forms if isinstance(key, Slot)}
 
     def resolver(self, outputs: Tensors) -> Callable[[Tensor], Tensor]:
         """Maps the tensors in `forms` to those of one replay of the graph."""

@@ -21,6 +21,7 @@ from stagelift.runtime import (
 from stagelift.runtime.journal import ABSENT, ContentSlot
 from stagelift.runtime.session import both, here, is_staged, negate, refuse
 from stagelift.staging import generators, protocols
+from stagelift.staging.frame import Live
 from stagelift.staging.loops import Statement, breaks
 from stagelift.staging.trees import is_temporary, returning
 
@@ -117,7 +118,13 @@ class For(Statement):
 
     def _visited_trip(self, item: Any) -> Any:
         self.frame.clear()
-        return numbers.from_test(negate(self._trip(item)))
+        alive = self._trip(item)
+        if self.session.journal is not None:  # The generator's regions would carry them all.
+            variables = Live(self.frame, [self.node], self.onward)
+            for slot in variables.names:
+                if variables.need(slot) is regions.Need.DEAD:
+                    self.frame.set(slot, ABSENT)
+        return numbers.from_test(negate(alive))
 
     def _stage(self, cursor: sequences.Cursor, go: Any, **settings: Any) -> None:
         size, bound, check = cursor.length, cursor.bound, sequences.unchanged(cursor)

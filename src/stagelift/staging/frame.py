@@ -7,7 +7,7 @@ expressions and simple statements are compiled one by one as *leaves* over the s
 import ast
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -64,11 +64,11 @@ class Frame(Positioned):
     def leaf(
         self, key: Hashable, build: Callable[[Rewriter], list[ast.stmt]], value: Any = None
     ) -> Any:
-        plan = self.plan
+        plan, key = self.plan, (key, self._for_debugger)
         if (code := plan.leaves.get(key)) is None:
             rewriter = Rewriter(plan, full=True, in_leaf=True)
             body = build(rewriter)
-            names = dict.fromkeys(n for n in (*rewriter.names, *self._for_debugger()) if n != VALUE)
+            names = dict.fromkeys(n for n in (*rewriter.names, *self._for_debugger) if n != VALUE)
             shared = [name for name in names if plan.mangled(name) in self.cells]
             scopes = (ast.Nonlocal, shared), (ast.Global, [n for n in names if n not in shared])
             body[:0] = [kind(some, **at(body[0])) for kind, some in scopes if some]
@@ -90,10 +90,11 @@ class Frame(Positioned):
                 raise
             failures.raise_unless_raised(error)
 
-    def _for_debugger(self) -> list[str]:
+    @cached_property
+    def _for_debugger(self) -> tuple[str, ...]:
         """A leaf has only the variables that it names, but a person may ask for any."""
         wanted = ("bdb" in sys.modules or sys.gettrace()) and len(self.cells) <= _MOST_SHOWN
-        return [name for name in self.plan.locals if name in self.cells] if wanted else []
+        return tuple(name for name in self.plan.locals if name in self.cells) if wanted else ()
 
     def value(self, node: ast.expr) -> Any:
         if type(node) is ast.Constant:
@@ -118,7 +119,15 @@ class Frame(Positioned):
             return regions.write(self.slot(target.id), value)
         self.watch(target)
         store = ast.Assign([target], ast.Name(VALUE, LOAD, **at(target)), **at(target))
-        return self.leaf((target, "assign"), lambda r: [r.visit(store)], value)  # type: ignore[no-any-return]
+        self.leaf((target, "assign"), lambda r: [r.visit(store)], value)
+        return self.adopt_starred([target])
+
+    def adopt_starred(self, targets: list[ast.expr]) -> None:
+        """The list that `first, *rest = items` made is new, like any other."""
+        if (journal := self.session.journal) is not None:
+            for part in (part for target in targets for part in getattr(target, "elts", ())):
+                if type(part) is ast.Starred and type(part.value) is ast.Name:
+                    journal.adopt(self.slot(part.value.id).get())
 
     def watch(self, node: ast.AST) -> None:
         """Call before a leaf binds names: a region that another frame opened does not know them."""

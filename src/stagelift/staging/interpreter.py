@@ -103,7 +103,7 @@ class Interpreter(Frame):
             value = self.leaf((node, "new value"), lambda rewriter: _new_value(rewriter, node))
             return self.then(node, lambda: list(map(self.assign, targets, [value] * len(targets))))
         self.leaf(node, lambda rewriter: [rewriter.visit(node)])
-        return None
+        return self.adopt_starred(node.targets if type(node) is ast.Assign else [])
 
     def arm(self, statements: list[ast.stmt]) -> Callable[[], None]:
         def run() -> None:
