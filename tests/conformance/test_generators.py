@@ -236,3 +236,16 @@ def test_the_loop_has_variables_of_its_own(agrees):
             scratch = xp.zeros(3)
             total += first + value + len(scratch)
         return total
+
+
+def test_a_loop_that_draws_from_its_own_generator(agrees):
+    def scaled(x):
+        for factor in range(4):
+            yield x * factor
+
+    @agrees(1.0, 2.0)
+    def _(xp, x):
+        first, second, pairs = scaled(x), scaled(x), []
+        for a in first:
+            pairs.append(a - 2 * next(first))
+        return pairs, [a - 2 * next(second) for a in second]

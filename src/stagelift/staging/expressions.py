@@ -19,6 +19,7 @@ from stagelift.staging.trees import (
     changed,
     function_of,
     hook,
+    is_named_twice,
     is_slice,
     is_temporary,
     suspends,
@@ -438,7 +439,8 @@ class Rewriter:
                 step = function_of(
                     [_ITEM], ast.Subscript(once, ast.Constant(0, **place), LOAD, **place)
                 )
-            body = hook("each", clause.iter, self.drawn(clause.iter, to_the_end), step)
+            alone = to_the_end and not is_named_twice(clause.iter, node)
+            body = hook("each", clause.iter, self.drawn(clause.iter, alone), step)
         self._thunks -= 1
         return hook("Visitor", node, function_of([_EMIT], body))
 

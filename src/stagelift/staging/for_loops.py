@@ -23,7 +23,7 @@ from stagelift.runtime.session import both, here, is_staged, negate, refuse
 from stagelift.staging import generators, protocols
 from stagelift.staging.frame import Live
 from stagelift.staging.loops import Statement, breaks
-from stagelift.staging.trees import is_temporary, returning
+from stagelift.staging.trees import is_named_twice, is_temporary, returning
 
 ROLL_ROWS_FROM = 4  # `Backend.roll_from`, where the framework's users expect a loop in the graph
 GROW_FROM = 256  # trips from which such a loop is staged even if that makes a list's length traced
@@ -35,10 +35,12 @@ _END = object()
 def iterator_for(node: ast.For, items: Any) -> Any:
     """A generator that has a name may be drawn from again, after a loop that leaves early."""
     found = protocols.iterable(items)
-    if type(found) in (GeneratorType, enumerate, protocols.Stepped):
+    is_new = found is not items
+    may_be_visited = type(found) in (GeneratorType, enumerate, protocols.Stepped)
+    if may_be_visited and (is_new or not is_named_twice(node.iter, node)):
         if not breaks(node.body) and ast.Return not in map(type, walk_scope(list(node.body))):
             found = generators.exhausted(found)
-        elif is_temporary(node.iter) or found is not items:
+        elif is_temporary(node.iter) or is_new:
             found = generators.visited(found)
     return found if generators.is_generator(found) else iter(found)
 

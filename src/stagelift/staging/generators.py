@@ -60,10 +60,12 @@ def exhausted(items: Any) -> Any:
 
 def _visit(run: Callable[[Any, Emit], Any], generator: Generator[Any], emit: Emit) -> Any:
     sequences.check_advance(generator)
+    # The generator itself stays at its start, and so nothing may draw from it meanwhile.
+    current().on_host[id(generator)] = generator, here()
     stopped = run(generator, emit)
     generator.close()
-    if stopped is not False:
-        current().on_host[id(generator)] = generator, here()
+    if stopped is False:
+        current().on_host.pop(id(generator), None)
     return stopped
 
 

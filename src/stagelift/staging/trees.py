@@ -51,3 +51,13 @@ def is_temporary(node: ast.AST) -> bool:
 
 def is_slice(node: ast.AST) -> bool:
     return type(node) is ast.Subscript and type(node.slice) is ast.Slice
+
+
+def is_named_twice(source: ast.expr, loop: ast.AST) -> bool:
+    """Whether a loop may draw from its own source, as in `for a in it: b = next(it)`."""
+    if getattr(getattr(source, "func", None), "id", None) == "enumerate":
+        source = next(iter(getattr(source, "args", ())), source)
+    if not isinstance(source, ast.Name | ast.Attribute):
+        return False
+    kind, text = type(source), ast.dump(source)
+    return sum(type(node) is kind and ast.dump(node) == text for node in ast.walk(loop)) > 1
