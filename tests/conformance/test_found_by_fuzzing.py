@@ -420,3 +420,18 @@ def test_an_object_is_written_in_a_nested_branch_or_replaced(agrees):
         else:
             box = Box(5)
         return box.size
+
+
+def test_a_list_is_unchanged_by_what_raised(agrees):
+    @agrees(1, 3, -7)
+    def _(xp, n):
+        fixed, growing = [1, 2], [v for v in (3, 4) if v > n]
+        with contextlib.suppress(IndexError):
+            fixed.pop(int(n))
+        with contextlib.suppress(IndexError):
+            growing[int(n)] = 9
+        first = growing[0]
+        for _ in range(2):
+            with contextlib.suppress(IndexError):
+                growing.pop()
+        return len(fixed), sum(fixed), first, len(growing)

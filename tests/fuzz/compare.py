@@ -32,8 +32,8 @@ INPUTS = [
 _LARGEST, _FINEST = 128, 8
 _MAX_LINES = 400
 _INTENDED = ValueError, LookupError, ZeroDivisionError, AssertionError, NameError, support.Failure
-# The one refusal that is right for programs of the grammar. They try it because it guards values.
-_LIMIT = "has another name on some paths only"
+# The refusals that are right for programs of the grammar. They try them because they guard values.
+_LIMITS = "has another name on some paths only", "does not fit"
 _ENDINGS = StopIteration, GeneratorExit
 
 
@@ -208,7 +208,8 @@ def _compare(target, function, cases, tolerance):
 
 def _failed_trace(error, cases):
     if isinstance(error, stagelift.StagingError):
-        return Verdict("limit" if _LIMIT in error.cause else "refused", error.cause)
+        is_limit = any(words in error.cause for words in _LIMITS)
+        return Verdict("limit" if is_limit else "refused", error.cause)
     if isinstance(error, _INTENDED) and all(eager.error is not None for _, eager in cases):
         return Verdict("raises")
     return Verdict("crash", f"{type(error).__name__}: {error}")

@@ -276,12 +276,16 @@ def _set_in_growing(items: list[Any], key: Any, value: Any) -> None:
     if type(key) is slice:
         forms.used_whole()
     index = _position(key, sequences.length(items), "list assignment")
-    stacked, backend = packing.stack([*items, value]), current().backend
-    last = (numbers.Number(stacked.length, int) - 1).tensor
-    at = numbers.tensor_of(index, int)
-    buffers = [backend.put(b, at, backend.take(b, last)) for b in stacked.buffers]
-    buffers = buffers if stacked.grows else [buffer[:-1] for buffer in buffers]
-    refill(items, [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)])
+
+    def change() -> None:
+        stacked, backend = packing.stack([*items, value]), current().backend
+        last = (numbers.Number(stacked.length, int) - 1).tensor
+        at = numbers.tensor_of(index, int)
+        buffers = [backend.put(b, at, backend.take(b, last)) for b in stacked.buffers]
+        buffers = buffers if stacked.grows else [buffer[:-1] for buffer in buffers]
+        refill(items, [forms.Segment(stacked.element, buffers, last, stacked.capacity - 1)])
+
+    failures.unless_raised(change)
 
 
 def refill(items: Any, content: list[Any]) -> None:
@@ -298,7 +302,8 @@ def pop(items: list[Any]) -> Any:
     size = sequences.length(items)
     failures.raise_if(branching.truth(size == 0), IndexError("pop from empty list"))
     stacked, last = packing.stack(items), size - 1
-    items[:] = [forms.Segment(stacked.element, stacked.buffers, last.tensor, stacked.capacity)]
+    shorter = forms.Segment(stacked.element, stacked.buffers, last.tensor, stacked.capacity)
+    failures.unless_raised(lambda: refill(items, [shorter]))
     return reader([stacked])(last)
 
 
@@ -315,8 +320,9 @@ def insert_at(items: list[Any], index: Any, value: Any) -> None:
 def pop_at(items: list[Any], index: Any) -> Any:
     index = _position(index, len(items), "pop")
     item = reader(items)(index)
-    branching.touch(items)[:] = [
+    rest = [
         branching.select(branching.truth(index <= i), items[i + 1], items[i])
         for i in range(len(items) - 1)
     ]
+    failures.unless_raised(lambda: refill(items, rest))
     return item
