@@ -104,3 +104,17 @@ def program(xp, x, y, xs):
     return len(seen)
 """
     assert not check(source)
+
+
+@pytest.mark.parametrize("first", ["max", "next"])
+def test_whether_there_is_a_first_item_decides_the_handler(first):
+    source = f"""
+def program(xp, x, y, xs):
+    steps = 0
+    try:
+        {first}(1 for e in xs if e > 2)
+    except (ValueError, StopIteration):
+        steps += 1
+    return steps
+"""
+    assert not check(source)

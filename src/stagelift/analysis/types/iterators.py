@@ -44,6 +44,7 @@ def call(context: Context, name: str, arguments: Arguments) -> Type | None:
         many = len(arguments.positional) > 1 or arguments.more
         options = union([*arguments.positional, arguments.more or NEVER])
         walk = sequences.Walk(options) if many else sequences.iterate(context, first)
+        context.may_fail(NEVER if "default" in arguments.keywords else walk.size)
         best = walk.item | arguments.keywords.get("default", NEVER)
         return (
             best
@@ -52,6 +53,7 @@ def call(context: Context, name: str, arguments: Arguments) -> Type | None:
         )
     if name == "next":
         walk = sequences.iterate(context, first)
+        context.may_fail(NEVER if arguments.get(1) else walk.size)
         return (walk.item | (arguments.get(1) or NEVER)).under(context.staged(walk.size))
     if name == "reduce" and len(arguments.positional) > 1:
         walk = sequences.iterate(context, arguments.positional[1])
