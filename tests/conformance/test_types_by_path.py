@@ -162,3 +162,12 @@ def test_a_numpy_array_with_one_name_may_change_after_a_branch(agrees):
             weights = np.zeros(2, np.float32)
         weights += 1
         return weights
+
+
+def test_the_lesser_of_an_array_and_its_own_number_bounds_a_loop(agrees):
+    @agrees(3, 0)
+    def _(xp, n):
+        count = 0
+        while count < min(n, int(n)):
+            count += 1
+        return count, isinstance(n, int)

@@ -184,9 +184,12 @@ def _emit(
             finish(i, backend.speculate(arm.graph, test, i == 0) if arm.graph else [], True)
             for i, arm in enumerate(arms)
         )
+        where = functools.partial(backend.apply, "where", test)
+        # A number and the array that it came from are one tensor, but their merger is a new value.
+        alike = [sides[0][i] is sides[1][i] or bool(specs[i].shape) for i in wanted]
         results = [
-            b if a is None else a if b is None or a is b else backend.apply("where", test, a, b)
-            for a, b in zip(if_true, if_false, strict=True)
+            b if a is None else a if b is None or (a is b and same) else where(a, b)
+            for a, b, same in zip(if_true, if_false, alike, strict=True)
         ]
     else:
         bodies = (Body(arm.graph, functools.partial(finish, i)) for i, arm in enumerate(arms))
