@@ -193,3 +193,11 @@ def test_converted_code_can_be_hashed_as_debuggers_do():
         return x
 
     assert jax.jit(lambda x: stagelift.convert(program)(x, [1]))(1) == 2
+
+
+def test_where_every_path_raises_the_error_is_the_users():
+    def program(n):
+        raise KeyError(int(n) ** 2)
+
+    with pytest.raises(KeyError):
+        jax.jit(stagelift.convert(program))(3)

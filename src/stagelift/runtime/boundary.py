@@ -171,8 +171,8 @@ def _finished(
                 for slot in list(session.written):
                     settler.settle_slot(slot)
     except NoValue:
-        # An overflow is the graph's own limit, and not why every path raises.
-        raised = min(session.failures[first_failure:], key=lambda r: type(r.error) is OverflowError)
+        # A check, as for overflow, is not why every path raises.
+        raised = min(session.failures[first_failure:], key=lambda r: id(r) in session.checks)
         raised.error.add_note(f"Raised at {raised.location}; every other path raises too.")
         raise raised.error from None
     return result

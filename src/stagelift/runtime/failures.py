@@ -59,6 +59,8 @@ def fail(test: Any, error: BaseException, location: Location | None) -> None:
         return
     raised = containers.Raised(error, location or here())
     session.failures.append(raised)
+    if not known:
+        session.checks.add(id(raised))
     if session.backend.stops_at_failure:
         failing = both(session.active(), known or test)
         return session.backend.stop_if(failing, _worded(raised, _said(error)))

@@ -56,6 +56,7 @@ class Session:
         self.being_handled: dict[int, Any] = {}  # each `Raised`, by the id of its error
         self.thrown: list[tuple[type, Location | None]] = []  # all that were ever in flight
         self.failures: list[Any] = []
+        self.checks: set[int] = set()  # ids of the failures that end only a part of their path
         self.texts: list[Any] = []
         self.negations: dict[int, tuple[Tensor, Tensor]] = {}
         self.loop_guesses: dict[Hashable, Any] = {}
