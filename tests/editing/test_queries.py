@@ -188,6 +188,8 @@ def test_what_cannot_be_opened_is_refused():
 
 
 def test_large_trees_that_are_dropped_get_collected(monkeypatch):
+    if gc.get_freeze_count():  # as Python 3.12 starts
+        pytest.skip("with frozen objects, trees are left to the usual collections")
     monkeypatch.setattr(collector, "_MOST_UNSCANNED", 100_000)
     f = load("def f(x):\n" + "    x = abs(x)\n" * 2000)
     trees = [weakref.ref(edit(f)) for _ in range(5)]
