@@ -8,8 +8,6 @@ from stagelift.runtime import effects
 from stagelift.runtime.session import current
 from stagelift.staging import (
     calls,
-    inspections,  # noqa: F401 (registers its stand-ins)
-    iterators,  # noqa: F401 (likewise)
     overloading,
     policy,
     protocols,

@@ -327,12 +327,12 @@ class Rewriter:
         mark = len(self.names)
         function = hook(resolver, node.func, self.visit(node.func))
         consumes = name in CONSUMERS and type(first) is ast.GeneratorExp and self._can_stage(first)
-        draws = may_stop_drawing(node)
+        draws, iterated = may_stop_drawing(node), only_iterated(node)
 
         def argument(given: Any) -> Any:
             if consumes and given is first:
                 return self.visitor(given, not draws) if self.full else self.inline(given)
-            if given not in only_iterated(node):
+            if given not in iterated:
                 return self.visit(given)
             return self.drawn(given, False) if draws else self.looped_over(given)
 

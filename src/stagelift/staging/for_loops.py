@@ -67,9 +67,7 @@ class For(Statement):
             return self._spoil(iterator)
         cursor = sequences.describe(iterator) if go is True else None
         if cursor is not None:
-            if is_staged(cursor.length):
-                return self._stage(cursor, go)
-            if self.options.unroll is False:
+            if is_staged(cursor.length) or self.options.unroll is False:
                 return self._stage(cursor, go)
             if self.was_staged() and self._pays(cursor):
                 if self.attempt(lambda: self._stage(cursor, go)):
