@@ -95,10 +95,10 @@ def run(
     finally:
         session.catchers, session.native_catcher, local.session = catchers, native, outer
         local.callees = NO_CALLEES
-        if outer is not None:
-            outer.show_callees()
         if not nested:
             plain.restore(session)
+        if outer is not None:
+            outer.show_callees()
 
 
 class _Before:
@@ -172,7 +172,7 @@ def _finished(
                     settler.settle_slot(slot)
     except NoValue:
         # A check, as for overflow, is not why every path raises.
-        raised = min(session.failures[first_failure:], key=lambda r: id(r) in session.checks)
+        raised = min(session.failures[first_failure:], key=lambda r: r.is_check)
         raised.error.add_note(f"Raised at {raised.location}; every other path raises too.")
         raise raised.error from None
     return result

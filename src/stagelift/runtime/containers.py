@@ -28,10 +28,13 @@ from stagelift.runtime.session import Staged, current
 class Raised(Staged):
     """An exception that is in flight on some path."""
 
-    __slots__ = ("error", "location")
+    __slots__ = ("error", "is_check", "location")
 
-    def __init__(self, error: BaseException, location: Location | None) -> None:
+    def __init__(
+        self, error: BaseException, location: Location | None, is_check: bool = False
+    ) -> None:
         self.error, self.location = error, location
+        self.is_check = is_check  # It ends only a part of its path.
 
 
 class Structure(NamedTuple):

@@ -57,10 +57,8 @@ def fail(test: Any, error: BaseException, location: Location | None) -> None:
     session = current()
     if (known := session.known(test)) is False:
         return
-    raised = containers.Raised(error, location or here())
+    raised = containers.Raised(error, location or here(), is_check=not known)
     session.failures.append(raised)
-    if not known:
-        session.checks.add(id(raised))
     if session.backend.stops_at_failure:
         failing = both(session.active(), known or test)
         return session.backend.stop_if(failing, _worded(raised, _said(error)))

@@ -16,11 +16,12 @@ def _digest(array: Any) -> int:
 def note_constant(value: object) -> None:
     """Call when a framework keeps `value` itself, and reads it only after the trace."""
     if local.session is not None and isinstance(value, np.ndarray) and value.flags.writeable:
-        local.session.constants.append((value, _digest(value), here()))
+        if (key := (id(value), _digest(value))) not in local.session.constants:
+            local.session.constants[key] = value, here()
 
 
 def check_constants() -> None:
-    for array, digest, location in current().constants:
+    for (_, digest), (array, location) in current().constants.items():
         if _digest(array) != digest:
             raise refuse(
                 "a NumPy array is changed after this line put it in the graph, which would read "

@@ -1,7 +1,6 @@
 """Python numbers that depend on traced values, and keep Python's arithmetic."""
 
 import functools
-import itertools
 import math
 import operator
 from collections import deque
@@ -232,8 +231,9 @@ def full_rank(rank: Tensor, types: tuple[type, ...]) -> Tensor:
 
 def typed(number: Number, *operands: Any) -> Number:
     """`number`, with the types that arithmetic on `operands` gives."""
-    combinations = itertools.product([int], *map(types_of, operands))
-    number.types = in_order(max(types, key=TYPES.index) for types in combinations)
+    given = [(int,), *map(types_of, operands)]
+    least = max(TYPES.index(types[0]) for types in given)
+    number.types = tuple(one for one in TYPES[least:] if any(one in types for types in given))
     if len(number.types) > 1:
         ranks = [v.rank for v in operands if type(v) is Number and v.rank is not None]
         number.rank = functools.reduce(functools.partial(current().backend.apply, "maximum"), ranks)

@@ -1,17 +1,29 @@
-"""The types that native code may subscript and call methods on without asking the runtime.
+"""What native code may use without asking the runtime, which is shared by every thread.
 
 Native code would take a list's segment for one element, and would not check a `+=`. So `KEYS` and
-`CONTAINERS` are empty while any trace, in any thread, has made a value that needs either.
+`CONTAINERS` are empty while any trace has made a value that needs either. `callees` spares each
+call a thread-local lookup, and so is empty unless one trace runs alone.
 """
 
 import threading
+from typing import Any
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 HASHED = frozenset({dict, set, frozenset, str, range})
 KEYS: set[type] = set()
 CONTAINERS: set[type] = set()
+callees: dict[int, Any] = {}
+_running: set[object] = set()
 _wary: set[object] = set()
 _lock = threading.Lock()
+
+
+def offer(trace: object, known: dict[int, Any]) -> None:
+    """Call before `trace` runs native code, with the callees that it may take as they are."""
+    global callees
+    with _lock:
+        _running.add(trace)
+        callees = known if len(_running) == 1 else {}
 
 
 def suspend(trace: object) -> None:
@@ -22,8 +34,12 @@ def suspend(trace: object) -> None:
 
 
 def restore(trace: object) -> None:
+    """Call when `trace` has ended."""
+    global callees
     with _lock:
         _wary.discard(trace)
+        _running.discard(trace)
+        callees = {}
         if not _wary:
             KEYS.update((int, str))
             CONTAINERS.update((list, tuple, dict, set, str))

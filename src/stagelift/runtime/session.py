@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from stagelift.errors import Location, StagingError
+from stagelift.runtime import plain
 from stagelift.runtime.backend import Backend, Spec, Tensor
 from stagelift.runtime.journal import Journal, Slot, Variable
 
@@ -56,14 +57,13 @@ class Session:
         self.being_handled: dict[int, Any] = {}  # each `Raised`, by the id of its error
         self.thrown: list[tuple[type, Location | None]] = []  # all that were ever in flight
         self.failures: list[Any] = []
-        self.checks: set[int] = set()  # ids of the failures that end only a part of their path
         self.texts: list[Any] = []
         self.negations: dict[int, tuple[Tensor, Tensor]] = {}
         self.loop_guesses: dict[Hashable, Any] = {}
         self.copies: list[Any] = []
         self.blurred: dict[int, Any] = {}  # the `Blur` of each tensor that has one, by its id
         self.merged: dict[int, list[Any]] = {}  # a merged value, and the objects that it may be
-        self.constants: list[tuple[Any, int, Location | None]] = []  # see `host_arrays`
+        self.constants: dict[tuple[int, int], Any] = {}  # see `host_arrays`
         self.numpy_aliases: dict[int, Tensor] = {}
         self.wrapped: dict[int, object] = {}  # lists that the framework's wrappers read natively
         self.generators: dict[int, Any] = {}
@@ -104,6 +104,7 @@ class Session:
         """Call after anything changes that decides whether callees may run natively."""
         native = self.journal is None and not self.catchers and not self._interpret_all
         local.callees = self.callees if native else NO_CALLEES
+        plain.offer(self, local.callees)
 
     @contextmanager
     def enter(self, region: Region) -> Iterator[Region]:

@@ -54,7 +54,7 @@ class InlinedForm(NativeForm):
             ast.Compare(
                 hook("type", node, value),
                 [ast.In()],
-                [_types(node, kinds)],
+                [_shared(node, kinds)],
                 **place,
             )
             for value, kinds in checks
@@ -87,7 +87,7 @@ class InlinedForm(NativeForm):
             return [self.visit(node)]
         check = hook("check_update", node, changed(node.target, ctx=LOAD))
         kind = ast.Constant(MARK + "int", **at(node))
-        is_wary = ast.Compare(kind, [ast.NotIn()], [_types(node, "KEYS")], **at(node))
+        is_wary = ast.Compare(kind, [ast.NotIn()], [_shared(node, "KEYS")], **at(node))
         return [ast.If(is_wary, [ast.Expr(check, **at(node))], [], **at(node)), self.visit(node)]
 
     def _IfExp(self, node: ast.IfExp) -> Any:
@@ -158,7 +158,7 @@ class InlinedForm(NativeForm):
         return result
 
 
-def _types(node: ast.AST, name: str) -> ast.expr:
+def _shared(node: ast.AST, name: str) -> ast.expr:
     """Through its module: a set among its constants would make the code unhashable, for pdb."""
     return ast.Attribute(ast.Constant(MARK + "plain", **at(node)), name, LOAD, **at(node))
 
@@ -166,9 +166,7 @@ def _types(node: ast.AST, name: str) -> ast.expr:
 def _known_or(function: ast.Name, resolved: ast.expr) -> ast.expr:
     """The first step of `calls.callee`, which is most of the cost of a small recursive function."""
     place = at(function)
-    known: ast.expr = ast.Constant(MARK + "local", **place)
-    for name in ("callees", "get"):
-        known = ast.Attribute(known, name, LOAD, **place)
+    known = ast.Attribute(_shared(function, "callees"), "get", LOAD, **place)
     found = ast.Call(known, [hook("id", function, function)], [], **place)
     return ast.BoolOp(ast.Or(), [found, resolved], **place)
 

@@ -13,7 +13,6 @@ _MODULES = {
     "stagelift.runtime.host_arrays": "check_update",
     "stagelift.runtime.indexing": "window",
     "stagelift.runtime.operators": "as_text is_ is_not shown",
-    "stagelift.runtime.session": "local",
     "stagelift.staging.access": "attribute getitem rows subscripted target",
     "stagelift.staging.calls": "callee callee_for_effect redefined",
     "stagelift.staging.generators": "Visitor expression visited",

@@ -15,6 +15,7 @@ from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
 from stagelift.runtime import host_arrays
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
+from stagelift.runtime.session import package_of
 
 _SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
 # `lax` traces several times faster than `jnp`, and these agree on operands of one type.
@@ -254,7 +255,7 @@ class JaxBackend(Backend):
         return modules.is_managed(value)
 
     def split(self, value: object) -> Parts | None:
-        package = str(type(value).__module__).partition(".")[0]
+        package = package_of(type(value).__module__)
         if package not in self.packages or not jax.tree_util.is_tree_node(type(value)):
             return None
         children, tree = jax.tree.flatten(value, is_leaf=lambda child: child is not value)

@@ -11,7 +11,7 @@ from typing import Any
 
 from stagelift.backends.jax.private import trace_state
 from stagelift.runtime import branching
-from stagelift.runtime.session import current, is_staged, refuse
+from stagelift.runtime.session import current, is_staged, package_of, refuse
 
 Convert = Callable[[Any], Any]
 # These only pass values on to the user's layers.
@@ -61,7 +61,7 @@ def _subclass(base: Any, convert_with: Any, **options: Any) -> Any:
     for name in dir(base):
         method = inspect.getattr_static(base, name)
         own = type(method) is FunctionType and (name == "__call__" or not name.startswith("__"))
-        package = own and inspect.unwrap(method).__module__.partition(".")[0]
+        package = own and package_of(inspect.unwrap(method).__module__)
         if own and (name == "__call__" or package not in ("flax", "equinox")):
             setattr(cls, name, convert(method))
     cls.__reduce_ex__ = lambda self, _: (convert, (_as_instance_of(base, self),))
