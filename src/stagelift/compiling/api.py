@@ -136,7 +136,7 @@ class Jitted:
                 return _inlined(function, args, kwargs)
             key, parts = call.identify()
             program = self._programs.pop(key, None)
-            if program is None or not program.is_current():
+            if program is None or not program.suits(call):
                 program = self._obtain(
                     call, Header(key, function_name(call.subject), 0.0, 0.0, parts, {})
                 )
@@ -159,7 +159,9 @@ class Jitted:
         tests += [_in_converted_code] * call.compiler.is_transformed()
         if "decimal" in call.digest.libraries:
             tests.append(functools.partial(changed_settings, {"decimal"}, set()))
-        tests += [program.is_current] * bool(program.reads)
+        tests += [program.is_current] * bool(program.reads or program.remembered)
+        if program.remembered:
+            call.pinned |= set(map(id, program.remembered.owners.values()))
         return build_matcher(call, program.finish, operands, tests)
 
     def _obtain(self, call: Call, header: Header) -> Program:

@@ -1,0 +1,90 @@
+"""What helpers under `functools.lru_cache` hold: constants to a trace, and not in its key."""
+
+import functools
+import gc
+from collections.abc import Iterable
+from typing import Any
+
+from stagelift.compiling.calls import Call
+from stagelift.compiling.frameworks import framework_of, framework_of_value
+from stagelift.identity.forms import Detail
+from stagelift.identity.graph import GraphWalker
+
+
+def memos_of(call: Call) -> list[Any]:
+    """In an order that is the same for every call with this key."""
+    opened = call.snapshot.walker.opened
+    found = {id(value): value for value in opened if type(value) is functools._lru_cache_wrapper}
+    return [memo for memo in found.values() if not framework_of(memo.__module__)]
+
+
+def _table(memo: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """The arguments and the results that it holds, which only the garbage collector is shown."""
+    parts = gc.get_referents(memo)
+    end = max(n for n, part in enumerate(parts) if type(part) is dict and part is not vars(memo))
+    table, links = parts[end], parts[1:end]  # With a size limit, each link is a key and a result.
+    return table, links[1 :: len(links) // len(table)] if links and table else [*table.values()]
+
+
+def _walk(values: list[Any], describe: Any = None) -> GraphWalker:
+    walker = GraphWalker(Detail.NONE, describe)
+    walker.value(values, lenient=True)
+    return walker
+
+
+class Use:
+    """Made before a trace, to learn which of the call's memos it turns to."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._memos = call, memos_of(call)
+        self._before = [(memo.cache_info(), [*_table(memo)[0]]) for memo in self._memos]
+        self.numbers: list[int] = []  # of the memos that were used
+        self.keys: list[Any] = []  # for which they may have given a result from before the trace
+
+    def finish(self) -> None:
+        for number, (memo, (before, keys)) in enumerate(
+            zip(self._memos, self._before, strict=True)
+        ):
+            if (now := memo.cache_info()) != before:
+                self.numbers.append(number)
+                self.keys += keys * (now.hits > before.hits)
+                if _walk(_table(memo)[1], self._describe_traced).inputs:
+                    memo.cache_clear()  # Traced values must not outlive the trace.
+
+    def _describe_traced(self, value: Any) -> bool | None:
+        return bool(framework_of_value(value) and self._call.compiler.is_symbolic(value)) or None
+
+
+class Remembered:
+    """What a program assumes of the memos that its trace used."""
+
+    def __init__(self, call: Call, numbers: Iterable[int], keys: Iterable[Any] = ()) -> None:
+        self._numbers = list(numbers)
+        self._memos = self._chosen(call)
+        self._held = [_table(memo)[1] for memo in self._memos]
+        walker = _walk(self._held)
+        self._digest, self._is_untouched = walker.hasher.digest(), walker.guards.compile()
+        # A memoized method gives each instance its own result, however alike two instances are.
+        arguments = {id(part): part for key in keys if type(key) is tuple for part in key}
+        handles = call.handles()
+        self.owners = {handles[key]: part for key, part in arguments.items() if key in handles}
+
+    def _chosen(self, call: Call) -> list[Any]:
+        memos = memos_of(call)
+        return [memos[number] for number in self._numbers]
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._held)
+
+    def suits(self, call: Call) -> bool:
+        found = [*self._chosen(call), *call.resolve(self.owners)]
+        return list(map(id, found)) == list(map(id, [*self._memos, *self.owners.values()]))
+
+    def holds(self) -> bool:
+        """A memo may gain results, unless it had none: then the program has its own for them."""
+        for memo, held in zip(self._memos, self._held, strict=True):
+            now = set(map(id, _table(memo)[1]))
+            if not now.issuperset(map(id, held)) or (now and not held):
+                return False
+        return self._is_untouched() or _walk(self._held).hasher.digest() == self._digest
