@@ -189,3 +189,23 @@ def test_an_entry_written_by_format_1_still_opens(cache):
     result, draws = entry.value()
     assert (entry.header, draws) == (HEADER, {})
     assert (result["loss"], bytes(result["buffer"])) == (0.25, b"out of band")
+
+
+def test_a_forked_worker_does_not_keep_its_killed_parents_lock():
+    holder = start("os.fork(); print('forked', flush=True); sys.stdin.readline(); os._exit(0)")
+    assert sorted(holder.stdout.readline() for _ in range(3)) == ["forked\n"] * 2 + ["ran\n"]
+    holder.kill()
+    claim = Store(os.environ["STAGELIFT_CACHE_DIR"]).claim
+    (lock,) = Path(os.environ["STAGELIFT_CACHE_DIR"]).rglob("*.lock")
+    holder.wait()
+    with claim(lock.stem) as mine:
+        assert mine.try_acquire()
+    holder.communicate(timeout=120)
+
+
+def test_a_large_entry_and_a_long_header_are_read_whole(cache):
+    store, values = Store(str(cache)), np.arange(2_000_001)
+    header = HEADER._replace(parts={f"global `{n}`": "0" for n in range(1000)})
+    store.put(header, values)
+    assert np.array_equal(store.get(KEY).value(), values)
+    assert [found for _, found in store.headers()] == [header]

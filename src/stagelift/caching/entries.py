@@ -8,7 +8,7 @@ import json
 import pickle
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -23,7 +23,9 @@ _PREFIX = struct.Struct("<10sH32sII")  # magic, version, checksum, header size, 
 _CHECKED_FROM = 44
 _ALIGNMENT = 64  # Arrays are used where they lie in the bytes that were read.
 _SMALL = 1 << 14
+_USUAL_HEADER = 1 << 12
 _LONGEST_HEADER = 1 << 28
+_FIELD_TYPES = str, str, float, float, dict, dict, float | None, str
 
 
 class UnusableEntry(Exception):
@@ -127,12 +129,14 @@ def _unpack(data: memoryview, key: bytes | None) -> Entry:
     return Entry(header, sections)
 
 
-def read_header(file: io.BufferedIOBase) -> Header:
-    """The header alone, which is fit to show but has not been authenticated."""
-    _, size, _ = _prefix(file.read(_PREFIX.size))
-    header = _header(file.read(min(size, _LONGEST_HEADER)))
-    kinds = str, str, float, float, dict, dict, float | None, str
-    if not all(map(isinstance, header, kinds)) or not 0 <= header.created < 1e11:
+def read_header(start: Callable[[int], bytes]) -> Header:
+    """The header alone, from the file's first bytes. It is fit to show but not authenticated."""
+    data = start(_USUAL_HEADER)
+    end = _PREFIX.size + _prefix(data)[1]
+    if end > len(data):
+        data = start(min(end, _LONGEST_HEADER))
+    header = _header(data[_PREFIX.size : end])
+    if not all(map(isinstance, header, _FIELD_TYPES)) or not 0 <= header.created < 1e11:
         raise UnusableEntry("was damaged")
     return header
 

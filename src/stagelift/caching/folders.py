@@ -1,7 +1,6 @@
 """Where a store keeps its files: on a local disk, or wherever fsspec reaches."""
 
 import contextlib
-import io
 import os
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from stagelift.caching.entries import UnusableEntry
 from stagelift.errors import StageliftError
 from stagelift.identity.files import CACHE_TAG, STORE_FOLDER
+from stagelift.identity.known_types import threads_for
 
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Results cached by stagelift.\n"
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -31,14 +31,28 @@ def _draft_name(path: str) -> str:
     return f"{path}.{os.urandom(8).hex()}.part"
 
 
-def _read_large(descriptor: int, size: int) -> memoryview:
+def _read_large(path: str, status: os.stat_result) -> memoryview:
+    """A thread for each stretch, since one core cannot copy as fast as the file cache gives."""
+    from concurrent.futures import ThreadPoolExecutor
+
     import numpy  # Its memory is not cleared first, and comes in huge pages.
 
-    data = rest = numpy.empty(size, "u1").data
-    with io.FileIO(descriptor, closefd=False) as file:
-        while rest and (count := file.readinto(rest)):
-            rest = rest[count:]
-    return data[: size - len(rest)]
+    data, threads = numpy.empty(status.st_size, "u1").data, threads_for(status.st_size)
+    stretch = -(-len(data) // threads)
+
+    def fill(start: int) -> None:
+        with open(path, "rb") as file:
+            part = data[start : start + stretch]
+            file.seek(start)
+            is_same = os.path.samestat(os.fstat(file.fileno()), status)
+            if not is_same or file.readinto(part) < len(part):
+                raise FileNotFoundError(path)  # It has been replaced meanwhile.
+
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(fill, range(stretch, len(data), stretch))
+        fill(0)
+        list(others)
+    return data
 
 
 class LocalFolder:
@@ -74,7 +88,7 @@ class LocalFolder:
             if self._private and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
                 raise NotPrivate("can be written by another user; a shared store needs a secret")
             size = status.st_size
-            data = os.read(descriptor, size) if size < _LARGE else _read_large(descriptor, size)
+            data = os.read(descriptor, size) if size < _LARGE else _read_large(path, status)
         finally:
             os.close(descriptor)
         if time.time() - status.st_mtime > _TICK_SECONDS:
@@ -82,8 +96,12 @@ class LocalFolder:
                 os.utime(path)
         return data
 
-    def open(self, name: str) -> io.BufferedIOBase:
-        return open(f"{self.root}/{name}", "rb")
+    def start(self, name: str, size: int) -> bytes:
+        descriptor = os.open(f"{self.root}/{name}", os.O_RDONLY | _BINARY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
 
     def write(self, name: str, pieces: list[Any]) -> None:
         """There is no `fsync`: what a power cut leaves fails its checksum."""
@@ -139,9 +157,8 @@ class RemoteFolder:
     def read(self, name: str) -> bytes:
         return bytes(self.system.cat_file(f"{self.root}/{name}"))
 
-    def open(self, name: str) -> io.BufferedIOBase:
-        file: io.BufferedIOBase = self.system.open(f"{self.root}/{name}", "rb", block_size=1 << 16)
-        return file
+    def start(self, name: str, size: int) -> bytes:
+        return bytes(self.system.cat_file(f"{self.root}/{name}", start=0, end=size))
 
     def write(self, name: str, pieces: list[Any]) -> None:
         draft = _draft_name(path := self.prepare(name))

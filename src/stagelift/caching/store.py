@@ -21,7 +21,7 @@ from stagelift.caching.folders import File, LocalFolder, RemoteFolder
 from stagelift.caching.locks import Claim
 from stagelift.errors import StageliftError
 
-_OWN_FILE = r"([0-9a-f]{2})/\1[0-9a-f]{62}\.(entry|lock|entry\.[0-9a-f]{16}\.part)"
+_OWN_FILE = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}\.(entry|lock|entry\.[0-9a-f]{16}\.part)")
 _ABANDONED_SECONDS = 3600
 _SLACK = 0.1  # of a size limit: this much is written between two counts of the folder
 
@@ -122,15 +122,14 @@ class Store:
         return Claim(self._locks, _name(key, "lock"))
 
     def files(self, suffix: str = ".entry") -> Iterator[File]:
-        own = (file for file in self.folder.files() if re.fullmatch(_OWN_FILE, file.name))
+        own = (file for file in self.folder.files() if _OWN_FILE.fullmatch(file.name))
         return (file for file in own if file.name.endswith(suffix))
 
     def headers(self) -> Iterator[tuple[File, Header | None]]:
         """Each entry with its header, or with None if that is damaged. Nothing is unpickled."""
         for file in self.files():
             try:
-                with self.folder.open(file.name) as stream:
-                    header = read_header(stream)
+                header = read_header(functools.partial(self.folder.start, file.name))
             except UnusableEntry:
                 header = None
             except (FileNotFoundError, PermissionError):

@@ -54,8 +54,12 @@ def recipe_for(cls: type) -> Recipe | None:
     return None
 
 
+def threads_for(size: int) -> int:
+    return min(os.cpu_count() or 1, 8) if size >= _PARALLEL_BYTES else 1
+
+
 def hasher_for(size: int, key: bytes | None = None) -> blake3:
-    threads = min(os.cpu_count() or 1, 8) if size >= _PARALLEL_BYTES else 1
+    threads = threads_for(size)
     return blake3(key=key, max_threads=threads) if key else blake3(max_threads=threads)
 
 
