@@ -85,6 +85,45 @@ def test_a_cached_function_pickles_by_name():
     assert pickle.loads(pickle.dumps(cached)) is cached
 
 
+POOL = """
+import functools, multiprocessing, os, cloudpickle, jax.numpy as jnp, stagelift
+
+def noise(x):
+    return os.urandom(8).hex()
+
+class Noise:
+    def __call__(self, x):
+        return noise(x)
+
+def rebound(x):
+    return noise(x)
+
+rebound = stagelift.checkpoint(rebound)
+
+@stagelift.checkpoint
+@stagelift.jit
+def compiled(x):
+    return x + 1
+
+def apply(pickled):
+    return cloudpickle.loads(pickled)(jnp.ones(()))
+
+if __name__ == "__main__":
+    others = noise, Noise(), Noise().__call__, functools.partial(noise)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        for cached in (rebound, *map(stagelift.checkpoint, others)):
+            first, second = pool.map(cached, [1, 1])
+            print(first == second)
+        print(compiled(jnp.ones(())) == pool.apply(apply, [cloudpickle.dumps(compiled)]))
+"""
+
+
+def test_cached_functions_go_to_a_process_pool_however_they_were_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGELIFT_CACHE_DIR", str(tmp_path / "store"))
+    (script := tmp_path / "script.py").write_text(POOL)
+    assert output_of(python(script)).split() == ["True"] * 6
+
+
 RECEIVER = """
 import pickle, sys, jax
 converted, cached = pickle.loads(open(sys.argv[1], "rb").read())

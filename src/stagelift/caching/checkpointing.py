@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from stagelift.caching import generators, watching
@@ -21,9 +22,11 @@ from stagelift.caching.misses import changed_labels, describe, function_name, wa
 from stagelift.caching.quantities import parse_duration, parse_size
 from stagelift.caching.reads import Recording, current
 from stagelift.caching.store import Location, Store, open_store, resolve
+from stagelift.caching.wrappers import Wrapper
 from stagelift.identity import Snapshot
 from stagelift.identity.forms import digest_of
 from stagelift.identity.libraries import DECLARED
+from stagelift.identity.origins import named
 from stagelift.identity.snapshot import CallDigest
 from stagelift.source.shipping import Shipment
 
@@ -117,18 +120,36 @@ def _wrap(options: _Options, function: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         hint = "; name a folder as `directory=`" if isinstance(function, str | os.PathLike) else ""
         raise TypeError(f"checkpoint takes a function, not {type(function).__name__}{hint}")
-    if inspect.isfunction(function) and function in _options_of:
+    if isinstance(function, FunctionType | _Portable) and function in _options_of:
         return _wrap(options.over(_options_of[function]), vars(function)["__wrapped__"])
     cached = _Cached(function, options)
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__):
         checkpointed = _asynchronous(function, cached)
     else:
         checkpointed = _synchronous(function, cached)
+    if _keeps_its_name(function):
+        checkpointed = _Portable(functools.update_wrapper(checkpointed, function))
     cached.wrapper = functools.update_wrapper(checkpointed, function)
     _options_of[checkpointed] = options
     if options.depends_on:
         setattr(checkpointed, DECLARED, options.declared)
     return checkpointed
+
+
+def _keeps_its_name(function: Any) -> bool:
+    """False where `checkpoint` is a decorator, and its result is about to take the name."""
+    inner = inspect.unwrap(function)
+    if not isinstance(inner, FunctionType):
+        return True
+    found = named(inner.__module__, inner.__qualname__)
+    return callable(found) and inspect.unwrap(found) is inner
+
+
+class _Portable(Wrapper, functools.partial[Any]):
+    """A cached function that `pickle` would not find by its name, as in `fast = checkpoint(f)`."""
+
+    def _maker(self) -> Callable[[Any], Any]:
+        return functools.partial(_wrap, _options_of[self])
 
 
 def _synchronous(function: Any, cached: "_Cached") -> Any:

@@ -5,18 +5,17 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from stagelift.caching.entries import Header
 from stagelift.caching.misses import changed_labels, describe, function_name, warn
+from stagelift.caching.wrappers import Wrapper
 from stagelift.compiling import modules
 from stagelift.compiling.calls import Call, Static
 from stagelift.compiling.matching import MISS, Matcher, build_matcher
 from stagelift.compiling.programs import Builder, Program
-from stagelift.identity.origins import named
 from stagelift.identity.settings import changed_settings
-from stagelift.source.shipping import Shipment
 from stagelift.source.versions import signature_of
 
 _KEPT = 64  # programs, and matchers, of one function
@@ -95,10 +94,11 @@ def _inlined(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return functools.partial(converted(function), *args, **kwargs)
 
 
-class Jitted:
+class Jitted(Wrapper):
     """A function that `jit` has wrapped."""
 
-    __wrapped__: Any
+    # Not in `__dict__`, which a decorator around this one would copy, and pickle with its own.
+    __slots__ = ("_compiled", "_matchers", "_programs", "_static")
     autograph_info__ = None  # tells TensorFlow's AutoGraph to leave it alone
 
     def __init__(self, function: Any, static: Static = frozenset()) -> None:
@@ -116,9 +116,6 @@ class Jitted:
             if (result := matcher(args, kwargs)) is not MISS:
                 return result
         return self._look_up(args, kwargs)()
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"stagelift.jit({self.__wrapped__!r})"
@@ -188,31 +185,5 @@ class Jitted:
                 "Hold a number that keeps changing in an array, and keep shapes alike.",
             )
 
-    def __reduce__(self) -> Any:
-        function = self.__wrapped__
-        name = getattr(function, "__qualname__", "")
-        if named(self.__module__, name) is not self:
-            return _unpickled, (Shipment(function), self._static)
-        if self.__module__ != "__main__":
-            return name
-        return _unpickled, (Shipment(self._script_function), self._static)
-
-    @functools.cached_property
-    def _script_function(self) -> FunctionType:
-        """The function under a name that `pickle` can find. cloudpickle sends it by value."""
-        function = self.__wrapped__
-        twin = FunctionType(
-            function.__code__,
-            function.__globals__,
-            None,
-            function.__defaults__,
-            function.__closure__,
-        )
-        functools.update_wrapper(twin, function)
-        twin.__dict__, twin.__kwdefaults__ = vars(function), function.__kwdefaults__
-        twin.__qualname__ += "._script_function"
-        return twin
-
-
-def _unpickled(shipment: Shipment, static: Static) -> Jitted:
-    return Jitted(shipment.function, static)
+    def _maker(self) -> Callable[[Any], Any]:
+        return functools.partial(Jitted, static=self._static)

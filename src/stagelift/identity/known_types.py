@@ -253,7 +253,7 @@ _RECIPES = {
     "jax.PjitInfo": Recipe(_jit_options, frozen=True),
     "jaxlib.Device": _BY_REPR,
     "jax.PRNGKeyArray": Recipe(lambda key: (str(key.dtype), key._base_array), frozen=True),
-    "jax.Tracer": _refuse("it is being traced, so it has no value yet"),
+    "jax.Tracer": _refuse("it is being traced, so put `checkpoint` outside the transformation"),
     "flax.FlaxId": _BY_TYPE,
     "flax._Sentinel": _BY_TYPE,
     "flax.TraceState": _BY_TYPE,

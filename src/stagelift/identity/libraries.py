@@ -1,5 +1,6 @@
 """Digest installed code by its name and version, and what it holds of the user's by content."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
@@ -77,6 +78,8 @@ class LibraryWalker(ValueWalker):
         """Write a callable. Unless it is `handed_out`, it is only called, and by known code."""
         if type(value) is FunctionType:
             self.code(value, handed_out)
+        elif isinstance(value, functools.partial) and without_own_wrappers(value) is not value:
+            self._own_wrapper(value, handed_out)
         else:
             self.value(value)
 
