@@ -4,6 +4,10 @@ import bdb
 import json
 import subprocess
 import sys
+import textwrap
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -148,3 +152,23 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", ()))
     assert printed.count("computing") == 2 and "Remedy:" in printed
+
+
+def test_threads_read_source_at_once():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1e-4)  # Another thread gets to run in the middle of a parse.
+
+    def read(depth):
+        if depth:
+            return read(depth - 1)
+        Garbage()
+        return stagelift.edit(textwrap.TextWrapper._wrap_chunks).source()
+
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(read, range(40)))) == 1
+    assert warnings.filters == filters

@@ -1,9 +1,11 @@
 """The `stagelift` command. Each command is a thin module that imports its work when it runs."""
 
+import io
 import sys
 
 import click
 
+from stagelift import __version__
 from stagelift.cli import cache, check, demo, explain, fingerprint, graph, show
 from stagelift.errors import StageliftError
 
@@ -14,9 +16,12 @@ app = click.Group(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_command(cache.cache)
+click.version_option(__version__, prog_name="stagelift")(app)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot take every character.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except StageliftError as error:

@@ -1,6 +1,5 @@
 """`stagelift explain`."""
 
-import ast
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ import click
 from stagelift.cli.targets import split_target, target_argument
 from stagelift.errors import StageliftError
 from stagelift.source import read_file
+from stagelift.source.files import parse_expression
 
 if TYPE_CHECKING:
     from stagelift.analysis.types import Inference
@@ -65,7 +65,7 @@ def infer_target(target: str, types: Sequence[str], output: Path | None) -> "Inf
     for given in types:
         parameter, _, annotation = given.partition("=")
         try:
-            annotations[parameter.strip()] = ast.parse(annotation.strip(), mode="eval").body
+            annotations[parameter.strip()] = parse_expression(annotation)
         except SyntaxError:
             raise StageliftError(f"expected NAME=TYPE, such as n=int, got {given!r}") from None
     return infer_source(read_file(path), name, annotations)

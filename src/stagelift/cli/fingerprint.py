@@ -3,7 +3,6 @@
 import click
 
 from stagelift.cli.targets import import_target, target_argument
-from stagelift.errors import SourceError
 
 
 @click.command()
@@ -15,8 +14,6 @@ def fingerprint(target: str, explain: bool) -> None:
     from stagelift.identity.explanation import explanation
 
     function = import_target(target)
-    if not callable(function):
-        raise SourceError(f"{target} is a {type(function).__name__}, not a function")
     print(identity.fingerprint(function))
     if explain:
         print(f"\n{explanation(function)}")

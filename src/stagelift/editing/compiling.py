@@ -2,7 +2,6 @@
 
 import ast
 import linecache
-import warnings
 from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,7 +11,7 @@ from blake3 import blake3
 from stagelift.errors import EditError
 from stagelift.source import compile_nested
 from stagelift.source.edited import EDITED_PREFIX
-from stagelift.source.files import parse
+from stagelift.source.files import parse, quietly
 from stagelift.source.nesting import define
 
 
@@ -50,7 +49,7 @@ def publish(code: CodeType, file: str) -> None:
 def compiles_in_function(statements: list[ast.stmt]) -> bool:
     """A quick check of new statements alone. False leaves the verdict to the whole function."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             compile(ast.Module([define("_", (), statements)], []), "<edit>", "exec")
     except SyntaxError:
         return False

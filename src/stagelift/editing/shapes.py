@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stagelift.analysis.cfg import FlowGraph, Step
+from stagelift.source.files import parse
 
 NORMAL = "pass"
 JUMPS = ("break", "continue", "return")
@@ -45,7 +46,7 @@ class Shape:
 def shape_of(clauses: tuple[tuple[str, frozenset[str] | None], ...]) -> Shape:
     """The shape of a statement, given each clause's form and the exits of its block."""
     rows = _skeleton(clauses)
-    graph = FlowGraph(ast.parse("\n".join(text for text, _ in rows)))
+    graph = FlowGraph(parse("\n".join(text for text, _ in rows), "<shape>"))
     labels = {step: _label(step, [label for _, label in rows]) for step in graph.steps}
     ports = {label: Port(*label) for label in labels.values() if label}
     for step, label in labels.items():

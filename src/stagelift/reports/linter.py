@@ -8,7 +8,6 @@ import os
 import re
 import symtable
 import tokenize
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -25,6 +24,7 @@ from stagelift.reports.findings import Finding
 from stagelift.reports.rules import findings_in
 from stagelift.reports.settings import Finder, Settings
 from stagelift.source import SourceFile, read_file
+from stagelift.source.files import quietly
 
 _SKIPPED_FOLDERS = frozenset(
     {"__pycache__", "node_modules", "site-packages", "venv", "dist", "_build"}
@@ -89,7 +89,7 @@ def _files(path: Path, finder: Finder) -> Iterator[Path]:
 def _is_plainly_clean(path: Path) -> bool:
     """Most files need only their syntax checked, which is quicker without a tree."""
     try:
-        with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
+        with tokenize.open(path) as file, quietly():
             text = file.read()
             return not may_have_candidates(text) and bool(
                 symtable.symtable(text, str(path), "exec")

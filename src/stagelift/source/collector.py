@@ -15,8 +15,8 @@ _unscanned = 0
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread may be about to enable it.
+        gc.disable()
     try:
         yield
     finally:

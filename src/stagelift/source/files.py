@@ -3,15 +3,21 @@
 import ast
 import difflib
 import os
+import threading
 import tokenize
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stagelift.errors import SourceError
 from stagelift.source.limits import make_room
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
+_compiler = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    _release = _compiler.release
+    os.register_at_fork(before=_compiler.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,23 @@ def _definitions(node: ast.AST, prefix: str) -> Iterator[tuple[str, Def]]:
             yield from _definitions(child, prefix)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Parse or compile without repeating the warnings that Python gave when it first did.
+
+    One thread at a time, since neither the warning filters nor `ast.parse` are safe for several.
+    """
+    with _compiler, warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def parse_expression(text: str) -> ast.expr:
+    with quietly():
+        return ast.parse(text.strip(), mode="eval").body
+
+
 def parse(text: str, filename: str) -> ast.Module:
-    """Parse without repeating the warnings that Python gave when it first read the text."""
-    with warnings.catch_warnings(action="ignore"):
+    with quietly():
         tree = ast.parse(text, filename)
     make_room(tree)
     return tree

@@ -8,7 +8,6 @@ import linecache
 import operator
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -16,7 +15,7 @@ from typing import Any
 
 from stagelift.errors import Location, SourceError
 from stagelift.source import shipping
-from stagelift.source.files import parse
+from stagelift.source.files import parse, quietly
 from stagelift.source.limits import check_size
 from stagelift.source.nesting import FUTURE_FLAGS, compile_nested, enclosing_class, nested_code
 
@@ -172,7 +171,7 @@ def _compile_file(
         to_compile = parse(text, filename)
         pytest_rewriter: Any = sys.modules["_pytest.assertion.rewrite"]
         pytest_rewriter.rewrite_asserts(to_compile, text.encode(), filename)
-    with warnings.catch_warnings(action="ignore"):
+    with quietly():
         module = compile(to_compile, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
     by_line: dict[int, list[CodeType]] = {}
     for code in nested_code(module):

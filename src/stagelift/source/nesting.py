@@ -4,11 +4,11 @@ import __future__
 
 import ast
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
+from stagelift.source.files import quietly
 from stagelift.source.limits import TooLarge
 
 FUTURE_FLAGS = __future__.annotations.compiler_flag
@@ -79,7 +79,7 @@ def compile_nested(
     module: list[ast.stmt] = [ast.Import([ast.alias(n, **_HERE)], **_HERE) for n in imported]
     module.append(define("<scope>", unplaced, body))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             code = compile(ast.Module(module, []), filename, "exec", flags & FUTURE_FLAGS, True)
     except RecursionError:
         raise TooLarge(f"`{qualname}` nests too deeply for this Python's compiler") from None

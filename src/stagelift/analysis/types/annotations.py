@@ -23,6 +23,7 @@ from stagelift.analysis.types.lattice import (
 )
 from stagelift.analysis.types.names import literal
 from stagelift.analysis.types.program import Frame, Function
+from stagelift.source.files import parse_expression
 
 _SEQUENCES = {"list": "list", "set": "set", "frozenset": "set", "tuple": "tuple"}
 _SEQUENCES |= {"sequence": "list", "iterable": "list"}
@@ -103,7 +104,7 @@ def _read(reader: Context, node: ast.expr) -> Type:
             return NONE
         case ast.Constant(value=str(text)):
             try:
-                return _read(reader, ast.parse(text.strip(), mode="eval").body)
+                return _read(reader, parse_expression(text))
             except (SyntaxError, ValueError):
                 return ANYTHING
         case ast.BinOp(left, ast.BitOr(), right):

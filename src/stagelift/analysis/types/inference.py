@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import io
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,9 @@ from stagelift.analysis.types.program import (
 )
 from stagelift.errors import SourceError
 from stagelift.source import SourceFile, read_file
+from stagelift.source.files import parse_expression
 from stagelift.source.limits import check_size
+from stagelift.source.modules import import_root
 
 TRACED = of(Tensor("", traced=True, tree=True))
 
@@ -48,7 +51,7 @@ class Inference:
         evaluated as if it did.
         """
         try:
-            wanted = ast.parse(text.strip(), mode="eval").body
+            wanted = parse_expression(text)
         except SyntaxError as error:
             raise SourceError(f"{text!r} is not an expression: {error.msg}") from None
         filename, spelling = self.root.code.unit.filename, ast.unparse(wanted)
@@ -168,17 +171,20 @@ class Analysis:
         elif self._follow_imports:
             if box := self._neighbour(unit, name):
                 return of(box)
-            if box := self._neighbour(unit, module):
+            if box := self._neighbour(unit, module if module.strip(".") else name[: -len(member)]):
                 return box.field(member).type if member in box.fields else opaque
         return opaque
 
     def _neighbour(self, unit: Unit, name: str) -> Box | None:
-        """The module `name`, if its file lies beside the one that imports it."""
-        dots = len(name) - len(name.lstrip("."))
-        folders = Path(unit.filename).absolute().parents
-        if not name[dots:] or dots > len(folders):
+        """The module `name`, if it lies beside the file that imports it, or beside its package."""
+        file, dots = Path(unit.filename).absolute(), len(name) - len(name.lstrip("."))
+        folders = file.parents[dots - 1 : dots] if dots else (file.parent, import_root(file))
+        places = [folder.joinpath(*name[dots:].split(".")) for folder in folders if name]
+        files = [p / "__init__.py" for p in places] + [
+            Path(f"{p}.py") for p in places if name[dots:]
+        ]
+        if (path := next(filter(os.path.isfile, files), None)) is None:
             return None
-        path = folders[max(dots - 1, 0)].joinpath(*name[dots:].split(".")).with_suffix(".py")
         if path not in self._modules:
             self._modules[path] = None  # for a file that imports itself
             with contextlib.suppress(SourceError):

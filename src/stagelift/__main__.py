@@ -1,0 +1,3 @@
+from stagelift.cli import main
+
+main()
