@@ -268,6 +268,13 @@ def test_dead_code_leaves_unknown_effects():
     assert tree_of("def f(x):\n    y = x\n    return locals()\n").remove_dead_code() == 0
 
 
+@pytest.mark.parametrize("line", ["np.add(x, x, out)", "math.fsum(out)", "found = x in out"])
+def test_dead_code_keeps_what_changes_an_operand_unannounced(line):
+    text = f"import math, numpy as np\ndef f(x, out):\n    np.add(x, x)\n    {line}\n"
+    tree = tree_of(text + "    return out\n")
+    assert tree.remove_dead_code() == 1 and line in tree.source()
+
+
 def test_a_built_function_keeps_closures_defaults_globals_and_shows_its_source():
     make = load(
         """

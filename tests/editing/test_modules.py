@@ -190,6 +190,8 @@ def test_dead_code_knows_torch():
             c = torch.randn(3)
             d = F.dropout(x)
             e = F.relu(x, inplace=True)
+            f = F.relu(x, True)
+            g = F.leaky_relu(x, **self.options)
             return x
 
     tree = edit(Wasteful())

@@ -1,11 +1,13 @@
 """Remove the statements that nothing depends on. What is not known to be pure stays."""
 
 import ast
+import math
 import sys
 from collections.abc import Collection
 from typing import Any
 
 from stagelift.analysis.scopes import REFLECTIVE, walk_scope
+from stagelift.editing.calls import positional_names
 from stagelift.editing.flow import writes_seen_by
 from stagelift.editing.layout import header_parts
 from stagelift.editing.nodes import Node
@@ -19,6 +21,7 @@ _BUILTINS = (abs, bool, divmod, float, int, isinstance, len, pow, range, round, 
 _LIBRARIES = ("math", "jax.numpy", "jax.nn", "torch.nn.functional", "torch")
 # In those libraries, but with an effect: on files, on settings, or on an argument.
 _IMPURE = frozenset({"save", "savez", "load", "fromfile", "fromiter", "set_printoptions"})
+_DRAWING = (math.fsum, math.prod, math.dist, getattr(math, "sumprod", None))  # from any iterator
 _STATEFUL_OPERATORS = ("norm", "embedding", "attention", "fused", "quant", "assert", "lstm", "gru")
 _STATELESS_LAYERS = ("linear", "conv", "normalization", "pooling", "flatten", "activation")
 _PURE_SYNTAX = (
@@ -82,7 +85,10 @@ def _may_swallow(header: Line) -> bool:
 
 
 def _unpacks(syntax: ast.AST) -> bool:
-    """Unpacking can consume an iterator."""
+    """Unpacking can consume an iterator, and so can `in`."""
+    if isinstance(syntax, ast.Compare):
+        pairs = zip(syntax.ops, syntax.comparators, strict=True)
+        return any(isinstance(op, ast.In | ast.NotIn) and not hasattr(x, "elts") for op, x in pairs)
     stored = isinstance(getattr(syntax, "ctx", None), ast.Store)
     return stored and isinstance(syntax, ast.Tuple | ast.List)
 
@@ -98,9 +104,20 @@ def _is_computed(node: Node, syntax: ast.Attribute) -> bool:
 
 def _is_pure_call(node: Node, pure: Collection[object]) -> bool:
     return all(
-        any(callee is known or type(callee) is known for known in pure) or _is_pure(callee)
+        any(callee is known or type(callee) is known for known in pure)
+        or (_is_pure(callee) and not _may_write(node, callee))
         for callee in callees_of(node)
     )
+
+
+def _may_write(node: Node, callee: Any) -> bool:
+    """Whether the call may give `out` or `inplace` without spelling it, or use up an iterator."""
+    call = node._syntax
+    if any(keyword.arg is None for keyword in call.keywords) or any(callee is f for f in _DRAWING):
+        return True
+    if type(callee).__name__ == "ufunc":
+        return bool(len(call.args) > callee.nin)
+    return "inplace" in positional_names(node)[: len(call.args)]
 
 
 def _is_pure(callee: Any) -> bool:
