@@ -214,6 +214,20 @@ def test_every_element_of_an_array_counts_and_none_is_copied():
         assert digest(view) != before
 
 
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_a_sparse_matrix_counts_by_its_elements_and_not_by_its_use(layout):
+    import scipy.sparse
+
+    def digest_of(matrix):
+        return fingerprint(lambda: matrix)
+
+    matrix = scipy.sparse.csr_array(np.eye(3)).asformat(layout)
+    before = digest_of(matrix)
+    matrix.sum()
+    assert digest_of(matrix) == before != digest_of(matrix * 2)
+    assert before != digest_of(scipy.sparse.csr_array(np.eye(3)[::-1]).asformat(layout))
+
+
 def test_a_path_counts_by_its_content(tmp_path):
     file = tmp_path / "data.bin"
     seen = set()

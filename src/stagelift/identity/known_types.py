@@ -248,6 +248,9 @@ _RECIPES = {
     "numpy.memmap": Recipe(_elements),
     "numpy.ndarray": Recipe(lambda array: (_elements(array), getattr(array, "__dict__", None))),
     "numpy.vectorize": _attributes("pyfunc", "otypes", "excluded", "signature"),
+    # Without the flags that these set on first use.
+    "scipy._cs_matrix": _attributes("shape", "data", "indices", "indptr", frozen=False),
+    "scipy._coo_base": _attributes("shape", "data", "coords", frozen=False),
     "jaxlib.ArrayImpl": Recipe(lambda array: (_elements(array), array.weak_type), frozen=True),
     "jaxlib.PjitFunction": _attributes("_fun", "_jit_info"),
     "jax.PjitInfo": Recipe(_jit_options, frozen=True),
