@@ -73,3 +73,16 @@ def test_a_pure_helper_costs_no_more_compilations(memoize, builds, looks):
     ramp.cache_clear()
     same(jit(program)(X), X * X + X)
     assert len(builds) == 2
+
+
+@pytest.mark.slow
+def test_a_memoized_torch_parameter_is_read_anew_and_compiles_once(builds):
+    import torch
+
+    weights = functools.cache(lambda: torch.ones(3))
+    weights()
+    jitted = jit(lambda x: x * weights())
+    for value in (1, 2, 4):
+        same(jitted(torch.ones(3)), [value] * 3)
+        weights().mul_(2)
+    assert len(builds) == 1

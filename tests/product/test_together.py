@@ -154,6 +154,19 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path, monkeypatch):
     assert printed.count("computing") == 2 and "Remedy:" in printed
 
 
+def ramp(n):
+    return list(range(n))
+
+
+def test_staged_code_calls_a_cached_helper_with_python_values(tmp_path):
+    cached = stagelift.checkpoint(ramp, directory=tmp_path)
+
+    def shift(x):
+        return x + cached(3)[2] if x > 0 else x
+
+    assert shift(1.0) == jax.jit(stagelift.convert(shift))(1.0) == 3
+
+
 def test_threads_read_source_at_once():
     class Garbage:
         def __init__(self):

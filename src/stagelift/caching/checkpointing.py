@@ -146,7 +146,16 @@ def _keeps_its_name(function: Any) -> bool:
 
 
 class _Portable(Wrapper, functools.partial[Any]):
-    """A cached function that `pickle` would not find by its name, as in `fast = checkpoint(f)`."""
+    """A cached function that `pickle` would not find by its name, as in `fast = checkpoint(f)`.
+
+    `inspect` looks through a `partial`, and so still tells whether the function is `async`.
+    """
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)  # Converted code would refuse a native `__call__`.
+
+    def __repr__(self) -> str:
+        return f"stagelift.checkpoint({self.__wrapped__!r})"
 
     def _maker(self) -> Callable[[Any], Any]:
         return functools.partial(_wrap, _options_of[self])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stagelift.compiling.calls import Call
-from stagelift.compiling.frameworks import framework_of, framework_of_value
+from stagelift.compiling.frameworks import compiler_for, framework_of, framework_of_value
 from stagelift.identity.forms import Detail
 from stagelift.identity.graph import GraphWalker
 
@@ -30,6 +30,13 @@ def _walk(values: list[Any], describe: Any = None) -> GraphWalker:
     walker = GraphWalker(Detail.NONE, describe)
     walker.value(values, lenient=True)
     return walker
+
+
+def _describe_live(framework: str, value: Any) -> object:
+    """The program reads such an array, as a PyTorch parameter, anew on every call."""
+    compiler = compiler_for(framework)
+    is_live = framework_of_value(value) == framework and not compiler.has_stand_in(value)
+    return compiler.describe(value) if is_live else None
 
 
 class Use:
@@ -62,7 +69,9 @@ class Remembered:
         self._numbers = list(numbers)
         self._memos = self._chosen(call)
         self._held = [_table(memo)[1] for memo in self._memos]
-        walker = _walk(self._held)
+        self._describe = functools.partial(_describe_live, str(call.framework))
+        walker = _walk(self._held, self._describe)
+        walker.guards.complete &= not walker.inputs
         self._digest, self._is_untouched = walker.hasher.digest(), walker.guards.compile()
         # A memoized method gives each instance its own result, however alike two instances are.
         arguments = {id(part): part for key in keys if type(key) is tuple for part in key}
@@ -87,4 +96,6 @@ class Remembered:
             now = set(map(id, _table(memo)[1]))
             if not now.issuperset(map(id, held)) or (now and not held):
                 return False
-        return self._is_untouched() or _walk(self._held).hasher.digest() == self._digest
+        if self._is_untouched():
+            return True
+        return _walk(self._held, self._describe).hasher.digest() == self._digest
