@@ -12,6 +12,7 @@ from torch import nn
 
 import stagelift
 from benchmarks.harness import Row, race
+from benchmarks.jit_programs.for_torch import conjugate_gradients
 
 HAND = "torch.cond and torch.while_loop by hand"
 
@@ -48,17 +49,8 @@ class RefinerByHand(Refiner):
 
 
 class Solver(nn.Module):
-    """Conjugate gradients."""
-
     def forward(self, matrix, b):
-        x, r, p, size = torch.zeros_like(b), b, b, b @ b
-        while size > 1e-9:
-            q = matrix @ p
-            alpha = size / (p @ q)
-            x, r = x + alpha * p, r - alpha * q
-            new = r @ r
-            p, size = r + new / size * p, new
-        return x
+        return conjugate_gradients(matrix, b, 1e-9)
 
 
 class SolverByHand(nn.Module):

@@ -29,9 +29,9 @@ def collatz(n):
     return peak
 
 
-def conjugate_gradients(A, b):
+def conjugate_gradients(A, b, tolerance=1e-20):
     x, r, p, size = torch.zeros_like(b), b, b, b @ b
-    while size > 1e-20:
+    while size > tolerance:
         step = A @ p
         alpha = size / (p @ step)
         x, r = x + alpha * p, r - alpha * step

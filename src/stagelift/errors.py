@@ -2,6 +2,7 @@
 
 import linecache
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 
@@ -11,6 +12,10 @@ class Location(NamedTuple):
     filename: str
     line: int
     function: str = ""
+
+    @classmethod
+    def of(cls, code: CodeType) -> "Location":
+        return cls(code.co_filename, code.co_firstlineno, code.co_qualname)
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.line}"

@@ -13,7 +13,8 @@ from typing import Any
 
 from stagelift.caching.reads import Recording
 from stagelift.identity.files import is_system_file
-from stagelift.identity.origins import is_installed_file, package_of_namespace
+from stagelift.identity.origins import package_of_namespace
+from stagelift.source.modules import is_installed_file, package_of
 
 CALLERS = ("checkpointed", "run_program")  # The functions of ours that call the user's.
 
@@ -78,13 +79,18 @@ def _is_the_programs(frame: FrameType | None, path: str = "") -> bool:
     return True
 
 
+def _asker(frame: FrameType | None, stops: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The globals of the code that asked, behind the standard library's thin wrappers."""
+    while frame is not None and frame.f_code.co_name not in stops:
+        if package_of(frame.f_globals.get("__name__")) not in _THIN_MODULES:
+            return frame.f_globals
+        frame = frame.f_back
+    return vars(os)
+
+
 def _is_by_user(frame: FrameType | None) -> bool:
     """Whether the user's own code asked for this, and not a library in the course of its work."""
-    while frame is not None and frame.f_code.co_name not in ("resolve", "makedirs"):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _THIN_MODULES:
-            return package_of_namespace(frame.f_globals) is None
-        frame = frame.f_back
-    return False
+    return package_of_namespace(_asker(frame, ("resolve", "makedirs"))) is None
 
 
 def _audit(event: str, arguments: tuple[Any, ...], depth: int = 0) -> None:
@@ -142,16 +148,8 @@ def _note(label: str) -> None:
     if _running and (waiting := [r for r in listeners() if label not in r.inputs]):
         frame = sys._getframe(1).f_back
         for recording in waiting if _is_the_programs(frame) else ():
-            if _asker(frame) not in recording.unheard:
+            if package_of(_asker(frame).get("__name__")) not in recording.unheard:
                 recording.read(label)
-
-
-def _asker(frame: FrameType | None) -> str:
-    while frame is not None:
-        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) not in _THIN_MODULES:
-            return package
-        frame = frame.f_back
-    return ""
 
 
 class _Environ(os._Environ[Any]):

@@ -151,8 +151,7 @@ class Call:
 
     def refusal(self, cause: str, remedy: str) -> StagingError:
         code = getattr(without_own_wrappers(self.subject), "__code__", None)
-        stack = [Location(code.co_filename, code.co_firstlineno, code.co_qualname)] if code else []
-        return StagingError(cause, remedy, stack)
+        return StagingError(cause, remedy, [Location.of(code)] if code else [])
 
 
 def values_of(read: Read) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
+from stagelift.source.modules import package_of
+
 # Takes the inputs. Gives the outputs, then the error code and its operands if there are reports.
 Run = Callable[..., Sequence[Any]]
 # Takes a stand-in for each input, and a test of what the trace has made. Gives the outputs.
@@ -68,7 +70,7 @@ class Compiler(Protocol):
 
 
 def framework_of(module: object) -> str | None:
-    name = FRAMEWORKS.get(str(module).partition(".")[0])
+    name = FRAMEWORKS.get(package_of(module))
     return name if name in sys.modules else None
 
 

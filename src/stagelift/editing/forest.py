@@ -2,8 +2,6 @@
 
 import ast
 import contextlib
-import os
-import sysconfig
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -20,11 +18,10 @@ from stagelift.editing.text import Sheet
 from stagelift.errors import EditError, SourceError
 from stagelift.source import source_of
 from stagelift.source.collector import collector_paused
+from stagelift.source.modules import is_installed_file, package_of
 
 if TYPE_CHECKING:
     from stagelift.editing.tree import SymbolTree
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
 class Forest:
@@ -166,14 +163,9 @@ def _written_out(definition: str, first_line: int) -> tuple[Sheet, Any]:
 
 def _belongs_to_model(callee: Callee, caller: Node) -> bool:
     function = callee.function
-    filename = function.__code__.co_filename
-    installed = (
-        filename.startswith((_STANDARD_LIBRARY, "<frozen "))
-        or "-packages" + os.sep in filename
-        or function.__globals__.get("__name__", "").startswith("stagelift.")
-    )
+    is_ours = package_of(function.__globals__.get("__name__")) == "stagelift"
     return (
-        not installed
+        not (is_ours or is_installed_file(function.__code__.co_filename))
         or callee.is_owner
         or is_super(caller._syntax.func)
         or function.__globals__ is caller.tree.callee.function.__globals__

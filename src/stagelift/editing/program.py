@@ -54,7 +54,7 @@ class Program:
     ) -> None:
         self.tree, self.namespace, self.history = tree, namespace, history
         code = namespace.function.__code__
-        self.location = Location(code.co_filename, code.co_firstlineno, code.co_qualname)
+        self.location = Location.of(code)
         self.class_name = enclosing_class(code.co_qualname)
         self.opened_text = sheet.text
         self.edited = False

@@ -32,6 +32,7 @@ from stagelift.identity.origins import (
     package_of_spec,
 )
 from stagelift.identity.values import Describe
+from stagelift.source.modules import package_of
 from stagelift.source.versions import annotations_of
 
 _NAMESPACE_READERS = {id(eval), id(exec), id(globals), id(sys.modules)}
@@ -202,7 +203,7 @@ class GraphWalker(LibraryWalker):
         try:
             relative = "." * what.level + what.module
             name = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
-            top = name.partition(".")[0]
+            top = package_of(name)
             spec = None if top in sys.modules else importlib.util.find_spec(top)
             if package := package_of_spec(spec) if spec else package_of_module(top):
                 self.by_version(package, name, what.member)
@@ -242,7 +243,7 @@ class GraphWalker(LibraryWalker):
         while rest and isinstance(value, ModuleType):
             members = vars(value)
             if package_of_namespace(members):
-                self.libraries.add(value.__name__.partition(".")[0])
+                self.libraries.add(package_of(value.__name__))
                 getattr(value, rest[0], None)  # Libraries load some members on first use.
             if (member := self.guards.item(members, rest[0])) is MISSING:
                 break

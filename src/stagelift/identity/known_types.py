@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from blake3 import blake3
 
+from stagelift.source.modules import package_of
+
 T = TypeVar("T")
 _PARALLEL_BYTES = 4 << 20
 _CHUNK_ITEMS = 1 << 16
@@ -41,7 +43,7 @@ def register_digest(cls: type[T], content: Callable[[T], object]) -> None:
 
 def class_name(cls: type) -> str:
     """Such as "torch.Module": libraries move classes between their own modules."""
-    return f"{str(cls.__module__).partition('.')[0]}.{cls.__name__}"
+    return f"{package_of(cls.__module__)}.{cls.__name__}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ from stagelift.identity.origins import (
 )
 from stagelift.identity.values import CODE, SCALARS, Describe, ValueWalker
 from stagelift.source import is_edited
+from stagelift.source.modules import package_of
 
 # A stagelift wrapper may hold, under this name, a function that lists further dependencies.
 DECLARED = "__stagelift_declared__"
@@ -33,7 +34,7 @@ class LibraryWalker(ValueWalker):
 
     def by_version(self, package: Package, module: object, *names: object) -> None:
         self.packages.add(package)
-        self.libraries.add(str(module).partition(".")[0])
+        self.libraries.add(package_of(module))
         self.emit("installed", *package, module, *names)
 
     def stands_for_code(self, value: Any) -> bool:

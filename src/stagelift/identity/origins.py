@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import sysconfig
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, TypeGuard
 from blake3 import blake3
 
 from stagelift.source import is_edited
+from stagelift.source.modules import SITE_FOLDERS, is_installed_file, package_of
 
 
 class Package(NamedTuple):
@@ -22,14 +22,6 @@ class Package(NamedTuple):
 
 PYTHON = Package("python", f"{sys.implementation.name} {sys.version.split()[0]}")
 STAGELIFT = Package("stagelift", sys.modules["stagelift"].__version__)
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_SITE_FOLDERS = {"site-packages", "dist-packages"}
-
-
-def is_installed_file(path: str) -> bool:
-    return path.startswith(f"{_STANDARD_LIBRARY}{os.sep}") or not _SITE_FOLDERS.isdisjoint(
-        path.split(os.sep)
-    )
 
 
 def named(module: str, qualname: str) -> Any:
@@ -48,7 +40,7 @@ def package_of_namespace(namespace: Mapping[str, Any]) -> Package | None:
     if not isinstance(name, str) or name == "__main__":
         return None
     if isinstance(file, str):
-        return _package_at(name.partition(".")[0], file)
+        return _package_at(package_of(name), file)
     if spec := namespace.get("__spec__"):
         return package_of_spec(spec)
     # Extensions make submodules that have no file, and `namedtuple` makes up its globals.
@@ -75,7 +67,7 @@ def package_of_spec(spec: ModuleSpec) -> Package | None:
     if spec.origin in ("built-in", "frozen"):
         return PYTHON
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), None)
-    return _package_at(spec.name.partition(".")[0], place) if place else None
+    return _package_at(package_of(spec.name), place) if place else None
 
 
 @functools.cache
@@ -83,10 +75,10 @@ def _package_at(top: str, file: str) -> Package | None:
     if top == "stagelift":
         return STAGELIFT
     parts = os.path.normpath(file).split(os.sep)
-    if is_installed_file(os.sep.join(parts)) and _SITE_FOLDERS.isdisjoint(parts):
+    if is_installed_file(os.sep.join(parts)) and SITE_FOLDERS.isdisjoint(parts):
         return PYTHON
     for depth, entry in reversed(list(enumerate(parts))[1:]):
-        is_top = parts[depth - 1] in _SITE_FOLDERS or entry.partition(".")[0] == top
+        is_top = parts[depth - 1] in SITE_FOLDERS or entry.partition(".")[0] == top
         if is_top and (package := _installed(Path(os.sep.join([*parts[:depth], ""])), entry)):
             return package
     return None
@@ -102,7 +94,7 @@ def _installed(folder: Path, entry: str) -> Package | None:
     records = (folder / name for name in names)
     namesakes = [folder / name for name in names if name.lower().startswith(f"{top.lower()}-")]
     owners = [record for record in namesakes if _lists(record, entry)]
-    if not owners and folder.name in _SITE_FOLDERS:
+    if not owners and folder.name in SITE_FOLDERS:
         unlisted = [record for record in namesakes if not (record / "RECORD").exists()]
         owners = unlisted or [record for record in records if _lists(record, entry)]
     elif not owners:

@@ -13,9 +13,10 @@ from blake3 import blake3
 from stagelift.identity.files import file_digest, named_files
 from stagelift.identity.forms import IMPORTERS, OBSERVED_BY, Detail, digest_of, encode
 from stagelift.identity.graph import GraphWalker
-from stagelift.identity.origins import PYTHON, is_installed_file, is_users
+from stagelift.identity.origins import PYTHON, is_users
 from stagelift.identity.settings import changed_settings
 from stagelift.identity.values import SCALARS, Describe
+from stagelift.source.modules import is_installed_file
 from stagelift.source.versions import annotations_of
 
 _FORMAT = 1

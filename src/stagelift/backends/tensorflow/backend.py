@@ -21,6 +21,7 @@ from stagelift.backends.tensorflow import (
 )
 from stagelift.runtime import text
 from stagelift.runtime.backend import Backend, Graph, Spec, Tensor, Tensors
+from stagelift.source.modules import package_of
 
 _EXCLUDING_WRAPPER = tf.autograph.experimental.do_not_convert(lambda: None).__code__
 _FAULTS = tf.errors.OperatorNotAllowedInGraphError, private.InaccessibleTensorError
@@ -134,7 +135,7 @@ class TensorFlowBackend(Backend):
     def manages(self, value: object) -> bool:
         """A layer builds its weights in whichever call is traced first."""
         kinds = type(value).__mro__
-        ours = any(str(kind.__module__).partition(".")[0] in self.packages for kind in kinds)
+        ours = any(package_of(kind.__module__) in self.packages for kind in kinds)
         return ours and not isinstance(value, list | dict)
 
     def excludes(self, function: Any) -> bool:

@@ -84,8 +84,7 @@ class Call:
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         """Without `fullgraph`, Dynamo breaks its graph here and tries the call on its own."""
         code = getattr(getattr(self.function, "__func__", self.function), "__code__", None)
-        stack = [Location(code.co_filename, code.co_firstlineno, code.co_qualname)] if code else []
-        self.dynamo.give_up(StagingError(cause, remedy, stack))
+        self.dynamo.give_up(StagingError(cause, remedy, [Location.of(code)] if code else []))
 
     def _object(self, variable: Any) -> Any:
         """The object that the converted code gets for one of Dynamo's variables."""

@@ -53,10 +53,12 @@ def replaced(value: Any, function: Callable[[Tensor], Any]) -> Any:
     return value
 
 
-def _has_operand(value: Any) -> bool:
+def _has(value: Any, *kinds: type) -> bool:
     if type(value) in (list, tuple, dict):
-        return any(map(_has_operand, value.values() if type(value) is dict else value))
-    return type(value) is Operand
+        return any(
+            _has(item, *kinds) for item in (value.values() if type(value) is dict else value)
+        )
+    return issubclass(type(value), kinds)
 
 
 def as_tensor(data: Any) -> Tensor:
@@ -73,12 +75,6 @@ def as_tensor(data: Any) -> Tensor:
 def _as_symbol(tensor: Tensor) -> Any:
     is_int = tensor.dtype == torch.int64
     return subscripts.as_symbol(tensor) if is_int else tensor.clone().item()
-
-
-def _holds_tensor(data: Any) -> bool:
-    if type(data) in (list, tuple):
-        return any(isinstance(item, torch.Tensor) or _holds_tensor(item) for item in data)
-    return False
 
 
 def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -107,7 +103,7 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
     if name in ("from_numpy", "as_tensor", "asarray") and arguments:
         host_arrays.note_constant(arguments[0])
     if name in _FROM_DATA and arguments:
-        if _has_operand(arguments[0]) or _holds_tensor(arguments[0]):
+        if not isinstance(arguments[0], torch.Tensor) and _has(arguments[0], Operand, torch.Tensor):
             empty = function(0, *arguments[1:], **options)
             made = as_tensor(arguments[0]).detach()
             typed = options.get("dtype") or arguments[1:] or name in ("new_tensor", "scalar_tensor")
@@ -116,10 +112,10 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
         arguments = replaced(arguments, _as_symbol)
         skip = not isinstance(getattr(function, "__self__", None), torch.Tensor)
         arguments = (*arguments[:skip], *map(subscripts.as_symbol, arguments[skip:]))
-    if name == "_check" and (_has_operand(arguments) or recording.current().depth):
+    if name == "_check" and (_has(arguments, Operand) or recording.current().depth):
         holds = branching.truth(replaced(arguments[0], numbers.from_test))
         return failures.raise_if(negate(holds), RuntimeError("a `torch._check` failed"))
-    if not (_has_operand(arguments) or _has_operand(options)):
+    if not _has((arguments, options), Operand):
         return function(*arguments, **options)
     if name in _FILLS:
         first, *rest = arguments

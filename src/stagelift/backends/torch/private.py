@@ -43,9 +43,7 @@ try:
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
     function_modes = torch._C._len_torch_function_stack
-    dispatch_modes = torch._C._len_torch_dispatch_stack
     transform_depth = torch._C._functorch.get_dynamic_layer_stack_depth
-    is_batched = torch._C._functorch.is_batchedtensor
     proxy_mode = proxy_tensor.get_proxy_mode
     assert_async = torch.ops.aten._assert_async.msg
     CALL_WITH_HOOKS = torch.nn.Module._call_impl

@@ -21,6 +21,7 @@ import torch
 from stagelift.backends.torch import private
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, CellSlot, attributes, members
 from stagelift.source.collector import collector_paused
+from stagelift.source.modules import package_of
 
 # Code that uses one of these may read attributes that it does not name.
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"})
@@ -36,10 +37,6 @@ PARTS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((staticmethod, classmethod), ("__func__",)),
     property: ("fget", "fset"),
 }
-
-
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def attributes_of(value: Any) -> Any:
