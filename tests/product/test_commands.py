@@ -81,7 +81,7 @@ def test_scripts_that_are_awkward_to_import(tmp_path, text, target, status, said
 def test_output_to_a_pipe_with_a_narrow_encoding(tmp_path):
     (tmp_path / "a.py").write_text(HELPER)
     status, output = run(tmp_path, "explain", "a.py:magnitude", PYTHONIOENCODING="cp1252")
-    assert status == 0 and "1 staged" in output
+    assert (status, output) == run(tmp_path, "explain", "a.py:magnitude") and status == 0
 
 
 def test_version(tmp_path):

@@ -20,8 +20,8 @@ click.version_option(__version__, prog_name="stagelift")(app)
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot take every character.
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the source's characters.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app()
     except StageliftError as error:
