@@ -153,3 +153,37 @@ def test_functions_sent_by_value_work_where_their_file_is_not(load, tmp_path):
     )
     os.remove(module.__file__)
     assert output_of(python("-c", RECEIVER, sent)).splitlines() == ["-5.0 3"]
+
+
+MODELS = """
+import cloudpickle, pickle, sys, torch, stagelift
+
+class Magnitude(torch.nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(Magnitude())
+
+    def forward(self, x):
+        return self.layers(x) if x.max() < 5 else x
+
+model = getattr(stagelift, sys.argv[1])(Net())
+assert b"class Net" not in pickle.dumps(model)
+open(sys.argv[2], "wb").write(cloudpickle.dumps(model))
+"""
+EXPORTER = """
+import pickle, sys, torch, stagelift
+model, x = stagelift.convert(pickle.load(open(sys.argv[1], "rb"))), -torch.ones(1)
+print(torch.export.export(model, (x,)).module()(x).item())
+"""
+
+
+@pytest.mark.parametrize("wrapper", ["convert", pytest.param("jit", marks=pytest.mark.slow)])
+def test_a_scripts_torch_module_is_sent_by_value_with_its_source(tmp_path, wrapper):
+    (script := tmp_path / "script.py").write_text(MODELS)
+    output_of(python(script, wrapper, tmp_path / "sent"))
+    script.unlink()
+    assert output_of(python("-c", EXPORTER, tmp_path / "sent")).split() == ["1.0"]

@@ -77,6 +77,19 @@ def test_a_model_is_edited_converted_and_exported():
         assert not torch.allclose(model(x), original(x))
 
 
+@pytest.mark.parametrize("wrapper", ["jit", "compile", "DataParallel"])
+def test_a_wrapped_torch_model_is_explained_as_the_model(wrapper):
+    import torch
+
+    class Magnitude(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    wrap = {"jit": stagelift.jit, "compile": torch.compile, "DataParallel": torch.nn.DataParallel}
+    report = stagelift.explain(wrap[wrapper](Magnitude()), torch.ones(2))
+    assert [site.verdict for site in report.sites if site.kind == "ifexp"] == ["staged"]
+
+
 def test_rewritten_assertions():
     def program(x):
         assert x > 0, "it is negative"

@@ -6,6 +6,7 @@ from typing import Any
 
 from stagelift.identity.known_types import class_name
 from stagelift.runtime import twins
+from stagelift.source.shipping import with_source
 
 _MODULES = {"torch.Module", "equinox.Module", "flax.Module", "tensorflow.Module", "keras.Layer"}
 
@@ -46,7 +47,7 @@ def _subclass(original: Any, static: frozenset[int | str], wrap: Callable[..., A
         return compiled(_view(original, self), *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return jitted, (_view(original, self), static, wrap)
+        return with_source(self, jitted, (_view(original, self), static, wrap))
 
     members = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     cls: type = type(original)(original.__name__, (original,), members)

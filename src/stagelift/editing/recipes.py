@@ -16,6 +16,7 @@ from stagelift.editing.callables import layers_of, rewrap
 from stagelift.editing.compiling import compile_function, parse_function, publish
 from stagelift.errors import EditError
 from stagelift.source.closures import cells_of, defaults_of
+from stagelift.source.shipping import with_source
 from stagelift.source.versions import annotations_of
 
 _RECIPES: WeakKeyDictionary[FunctionType, "Recipe"] = WeakKeyDictionary()
@@ -134,7 +135,7 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         raise pickle.PicklingError(
             f"{blueprint.base.__name__} has its own way to pickle, which would lose the edits"
         )
-    return _instantiate, (blueprint, *arguments[1:]), *state
+    return with_source(self, _instantiate, (blueprint, *arguments[1:]), *state)
 
 
 def _instantiate(blueprint: Blueprint, *arguments: Any) -> Any:

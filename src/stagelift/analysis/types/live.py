@@ -40,6 +40,7 @@ _DESCRIBED = frozenset({
     "copy", "dataclasses", "enum", "functools", "itertools", "logging", "math", "operator", "re",
     "typing", "warnings", "json", "pathlib", "io", "sys", "inspect", "importlib", *catalog.IMPURE,
 })  # fmt: skip
+_AROUND_MODELS = ("OptimizedModule", "DataParallel")
 _ALIASES = {"_operator": "operator", "_functools": "functools", "posix": "os", "_random": "random"}
 
 
@@ -75,7 +76,9 @@ def _mro(cls: type) -> tuple[type, ...]:
 
 
 def unwrap(value: Any) -> Any:
-    """The function that a decorator says it wraps."""
+    """The function that a decorator says it wraps, or the model in one of PyTorch's wrappers."""
+    if (name := _class_name(type(value))).startswith("torch.") and name.endswith(_AROUND_MODELS):
+        return next(iter(_namespace(value)["_modules"].values()))
     return inspect.getattr_static(value, "__wrapped__", None) if not _is(value, type) else None
 
 
@@ -156,6 +159,8 @@ class Lifter:
         if _root(name) in _DESCRIBED:
             return imported(name)
         box, members = Box("class", name.rpartition(".")[2]), type.__dict__["__dict__"].__get__(cls)
+        if "stagelift_original" in members:  # the class of a jitted module
+            return self.lift(members["stagelift_original"])
         self._seen[id(cls), False] = cls, of(box)
         box.bases = [self.lift(base).only or Library("") for base in _mro(cls)[1:]]
         hidden: set[Hashable] = set()

@@ -11,6 +11,7 @@ from torch import nn
 from stagelift.backends.torch import private, recording
 from stagelift.runtime import indexing, twins
 from stagelift.runtime.session import is_staged
+from stagelift.source.shipping import with_source
 
 _CALLS_MODULES = ("Sequential.", "Transformer", "MultiheadAttention.__call__", "Module._call_impl")
 _HOLDERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -31,7 +32,7 @@ class Converted:
     stagelift_conversion: tuple[type, Any]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, self.stagelift_conversion, self.__getstate__()
+        return with_source(self, _blank, self.stagelift_conversion, self.__getstate__())
 
 
 def _blank(original: type, convert: Any) -> Any:
