@@ -1,5 +1,6 @@
 """Python numbers that depend on traced values keep Python's meaning."""
 
+import enum
 import math
 
 import numpy as np
@@ -92,3 +93,19 @@ def test_slices_of_a_fixed_size_at_traced_positions(agrees):
             if total > 1000:
                 break
         return total
+
+
+def test_enum_member_by_value(agrees):
+    level = enum.Enum("Level", {"LOW": 0, "HIGH": 2})
+
+    @agrees(0, 2, 1)
+    def _(xp, n):
+        return 10 if level(int(n)) is level.HIGH else 20
+
+
+def test_sorting_numbers_and_arrays(agrees):
+    @agrees([2.0, -1.0, 3.0, 0.5], [0.0, 0.0, -4.0, 9.0])
+    def _(xp, x):
+        cells = [int(x[0]), 1, int(x[2]), -2]
+        del cells[int(x[1])]
+        return sorted(x), sorted(cells, reverse=True)

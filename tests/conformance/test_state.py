@@ -6,10 +6,14 @@ import copy
 import dataclasses
 import enum
 import functools
+import heapq
 import math
 from types import SimpleNamespace
 
+import pytest
+
 import stagelift
+from tests.targets import stage
 
 calls_made = 0
 
@@ -347,3 +351,56 @@ def test_dicts_with_their_keys_in_two_orders(agrees):
     def _(xp, x):
         parts = {"a": x, "b": 2 * x} if x > 0 else {"b": 3 * x, "a": 4 * x}
         return parts, next(iter(parts.values()))
+
+
+def test_a_raise_goes_on_with_what_its_finally_block_set(agrees):
+    @agrees(0.0, 2.0)
+    def _(xp, x):
+        steps = 0
+        try:
+            try:
+                raise ValueError
+            finally:
+                if x > 1:
+                    raise ValueError
+                steps += 1
+        except ValueError:
+            pass
+        return steps
+
+
+def test_one_of_two_lists_is_spread(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        first, second = [x, x * 2], [x * 3, x * 4]
+        return max(*(first if x > 0 else second), x)
+
+
+def test_heap_of_objects(agrees):
+    @dataclasses.dataclass(order=True)
+    class Event:
+        time: float
+        kind: int = dataclasses.field(compare=False)
+
+    @agrees([2.0, 1.0, 3.0], [0.5, 4.0, 3.0])
+    def _(xp, times):
+        queue = []
+        for kind in range(3):
+            heapq.heappush(queue, Event(times[kind], kind))
+        return [heapq.heappop(queue).kind for _ in range(3)]
+
+
+def test_a_callee_cannot_shorten_the_list_of_a_running_loop(target):
+    def drop_if(items, test):
+        if test:
+            items.pop()
+
+    def program(xp, x):
+        items, trips = [1, 2, 3], 0
+        for _ in items:
+            drop_if(items, x > 0)
+            trips += 1
+        return x * trips
+
+    with pytest.raises(Exception, match="changes the list that a loop runs over"):
+        stage(target, program, (1.0,))

@@ -171,3 +171,12 @@ def test_the_lesser_of_an_array_and_its_own_number_bounds_a_loop(agrees):
         while count < min(n, int(n)):
             count += 1
         return count, isinstance(n, int)
+
+
+def test_a_number_has_no_attribute_of_an_array(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        total = 0.0
+        if x > 0:
+            total = total + x
+        return len(total.shape)

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
@@ -311,3 +312,84 @@ def test_a_layer_whose_number_depends_on_the_path_is_refused():
 def test_a_copy_of_an_activation():
     relu = copy.deepcopy(jax.nn.relu)
     assert jax.jit(stagelift.convert(lambda x: relu(x) if x < 5 else x))(-1.0) == 0
+
+
+def clipped(x):
+    size = jnp.linalg.norm(x)
+    if size > 1:
+        x = x / size
+    return (x**2 + x).sum()
+
+
+def with_unused_roots(x):
+    roots, sizes = jnp.sqrt(x), jnp.linalg.norm(x[None], axis=1, keepdims=True)
+    return (roots * sizes).sum() if x.min() > 0 else (x**3).sum()
+
+
+@pytest.mark.parametrize("program", [clipped, with_unused_roots])
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
+def test_a_value_that_the_path_leaves_unused_adds_no_nan(program, derivative):
+    inputs = jnp.array([[0.0, 0.0], [3.0, 4.0]])
+    staged = jax.jit(jax.vmap(derivative(stagelift.convert(program))))
+    assert_same(staged(inputs), jnp.stack([derivative(program)(x) for x in inputs]))
+
+
+def test_a_used_value_keeps_its_infinite_slope():
+    assert jax.jit(jax.grad(stagelift.convert(lambda x: jnp.sqrt(x))))(0.0) == jnp.inf
+
+
+@pytest.mark.parametrize(("start", "dtype"), [(0.0, "bfloat16"), (0, "uint8"), (0, "float16")])
+def test_a_python_start_takes_the_dtype_of_what_is_added(start, dtype):
+    def total_of(values):
+        total = start
+        for value in values:
+            if value > 2:
+                total += value
+        return total
+
+    assert jax.jit(stagelift.convert(total_of))(jnp.array([9, 1, 3], dtype)).dtype == dtype
+
+
+def test_nnx_training_with_early_stopping():
+    def train(x):
+        model, seen = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.metrics.Average()
+        optimizer = nnx.Optimizer(model, optax.sgd(0.05), wrt=nnx.Param)
+        for step in range(50):
+            loss, slopes = nnx.value_and_grad(lambda m: (m(x)[0] - 3) ** 2)(model)
+            if loss < 1:
+                break
+            optimizer.update(model, slopes)
+            seen.update(values=loss)
+        layers = nnx.List([model, nnx.Linear(2, 1, rngs=nnx.Rngs(1))])
+        return step, seen.compute(), layers[int(x.argmax())](x)
+
+    staged = jax.jit(stagelift.convert(train))
+    for x in jnp.array([[1.0, 0.5], [-1.0, 2.0]]):
+        assert_same(staged(x), train(x))
+
+
+def test_nnx_mode_that_depends_on_data_is_refused():
+    def program(x):
+        model = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+        if x[0] > 0:
+            model.eval()
+        return model(x)
+
+    with pytest.raises(stagelift.StagingError, match="its value is needed"):
+        jax.jit(stagelift.convert(program))(jnp.ones(4))
+
+
+def test_linen_keys_after_a_branch():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            dropout = nn.Dropout(0.5, deterministic=False)
+            if x.sum() > 0:
+                x = dropout(x)
+            return dropout(x)
+
+    def run(x):
+        return Noisy().apply({}, x, rngs={"dropout": jax.random.key(0)})
+
+    for x in (jnp.ones(16), -jnp.ones(16)):
+        assert_same(jax.jit(stagelift.convert(run))(x), run(x))

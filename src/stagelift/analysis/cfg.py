@@ -185,6 +185,8 @@ class FlowGraph:
             return ends
         self._frames.pop()
         cleaned = self._block(node.finalbody, [self._place(cleanup.entry, ends)])
+        if cleaned and outer is not None:  # From here an exception goes on, with all that was set.
+            cleaned = [self._step("join", node, [], cleaned)]
         for kind in sorted(cleanup.jumps):
             self._jump(cleaned, kind)
         return cleaned if ends else []

@@ -35,13 +35,16 @@ def note_merged(value: Any, sources: list[forms.Form], journals: list[Journal]) 
     if type(value) in IMMUTABLE or isinstance(value, Staged | Content):
         return
     objects = [form.value for form in sources if type(form.value) not in IMMUTABLE]
+    sharing = []
     for array in objects:
         if type(array) is np.ndarray and array is not value and array.flags.writeable:
             session.copies.append(Copy(array, [array.copy()], layout.Origin("a value", here())))
             if all(id(array) not in j.owned and id(array) not in j.born for j in journals):
-                host_arrays.note_stand_in(value)
-        elif id(array) in session.numpy_aliases:
-            host_arrays.note_stand_in(value)
+                sharing.append(array)
+        elif host_arrays.is_stand_in(array) and array is not value:
+            sharing.append(array)
+    if sharing:
+        host_arrays.note_stand_in(value, *sharing)
     objects = [one for old in objects for one in session.merged.get(id(old), [old])]
     if all(old is not value for old in objects):
         session.merged[id(value)] = [value, *objects[:_REMEMBERED]]

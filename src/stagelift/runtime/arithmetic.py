@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stagelift.runtime import failures, numbers
+from stagelift.runtime import failures, numbers, text
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.session import both, current, negate, read
 
@@ -97,6 +97,8 @@ def _with_tensor(python: Callable[[Any, Any], Any], left: Any, right: Any) -> An
         return python(*(v.operand() if v is number else v for v in (left, right)))
     elif numbers.is_symbol(other):
         return python(*(v if v is number else numbers.scalar_of(v) for v in (left, right)))
+    elif type(other) is str and python is operator.mul and number.kind is not float:
+        return text.defer(python, left, right)
     elif not backend.is_tensor(other):
         if hasattr(other, "as_integer_ratio"):  # A Fraction or Decimal would compare unequal.
             number._needs_value()

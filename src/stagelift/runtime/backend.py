@@ -94,6 +94,7 @@ class Backend(ABC):
     composites: tuple[type, ...] = ()  # immutable values that `split` takes apart
     references: tuple[type, ...] = ()  # variables that are not tensors: `snapshot` reads them
     tree_functions: tuple[Any, ...] = ()  # that only hand on a tree's leaves, of whatever type
+    bookkeeping: frozenset[str] = frozenset()  # attributes whose old value does on every path
     streams: tuple[type, ...] = ()  # iterables that `source` opens
 
     @abstractmethod

@@ -12,7 +12,6 @@ from stagelift.runtime import (
     containers,
     failures,
     host,
-    host_arrays,
     plain,
     settling,
     text,
@@ -64,6 +63,7 @@ def run(
     before = _Before([] if nested else reachable)
     if not nested:
         session.native_catcher, session.in_loop = native_catcher, in_loop
+        session.given = reachable
     # An exception cannot cross the framework's code as state, so no outer handler can have it.
     catchers, native = session.catchers, session.native_catcher
     session.catchers = []
@@ -161,7 +161,8 @@ def _finished(
         if session.refusal is not None:
             raise session.refusal
         if given is not None:
-            host_arrays.check_constants()
+            for action in session.at_end.values():
+                action()
         if session.has_staged:
             aliasing.check_copies()
             result = settling.Settler(location).settle(result, "the result")

@@ -7,10 +7,15 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from stagelift.errors import Location
 from stagelift.runtime import branching, text
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.journal import UNBOUND
 from stagelift.runtime.session import Staged, current, is_framework, refuse
+
+
+class Probed(AttributeError):
+    """Code that is not converted asked a choice for an attribute, and may do without it."""
 
 
 class Choice(Staged):
@@ -28,14 +33,14 @@ class Choice(Staged):
         # A framework that probes an operand for attributes must not make any path fail.
         caller = sys._getframe(1)
         if name.startswith("__") or is_framework(caller) or caller.f_globals is vars(typing):
-            raise AttributeError(name)
+            raise Probed(name, name=name, obj=self)
         return dispatch(self, lambda value: getattr(value, name))
 
-    def __setattr__(self, name: str, new: Any) -> None:
-        dispatch(self, lambda value: setattr(branching.touch(value), name, new))
+    def __setattr__(self, name: str, item: Any) -> None:
+        dispatch(self, lambda value: setattr(branching.touch(value), name, item))
 
-    def __setitem__(self, key: Any, new: Any) -> None:
-        dispatch(self, lambda value: operator.setitem(branching.touch(value), key, new))
+    def __setitem__(self, key: Any, item: Any) -> None:
+        dispatch(self, lambda value: operator.setitem(branching.touch(value), key, item))
 
     def __delitem__(self, key: Any) -> None:
         dispatch(self, lambda value: operator.delitem(branching.touch(value), key))
@@ -44,10 +49,10 @@ class Choice(Staged):
         return iter(list(dispatch(self, tuple)))
 
     def __copy__(self) -> Any:
-        return dispatch(self, lambda value: _new(copy.copy(value), value))
+        return dispatch(self, lambda value: new(copy.copy(value), value))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return dispatch(self, lambda value: _new(copy.deepcopy(value, dict(memo)), value))
+        return dispatch(self, lambda value: new(copy.deepcopy(value, dict(memo)), value))
 
     def __repr__(self) -> str:
         return text.defer(repr, self)
@@ -59,15 +64,21 @@ class Choice(Staged):
         return text.defer(format, self, spec)
 
     def _needs_value(self, *_: object) -> NoReturn:
-        raise refuse(
-            f"{self._origin.describe(self._options)}, and code that is not converted needs one",
-            "give it one type on every path, or choose in converted code before the call.",
-        )
+        raise unconverted_use(self)
 
     __bool__ = __index__ = __float__ = __len__ = __hash__ = __call__ = _needs_value
 
 
-def _new(value: Any, original: Any) -> Any:
+def unconverted_use(choice: Any, stack: list[Location] | None = None) -> Exception:
+    return refuse(
+        f"{choice._origin.describe(choice._options)}, and code that is not converted needs one",
+        "give it one type on every path, or choose in converted code before the call.",
+        stack,
+    )
+
+
+def new(value: Any, original: Any = None) -> Any:
+    """Note `value` as made on this path, so that it merges with its like."""
     if value is not original and (journal := current().journal) is not None:
         journal.adopt(value)
     return value

@@ -9,6 +9,7 @@ stop a graph on the spot does that instead.
 from __future__ import annotations
 
 import dis
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ from stagelift.runtime.session import (
     refuse,
     unfailed,
 )
+
+_STAND_IN = re.compile(r"\b(Choice|Segment)\b|'Number'")
 
 
 def record(code: Any) -> None:
@@ -120,7 +123,12 @@ def stack_of(error: BaseException) -> list[Location]:
 
 def translate(error: BaseException) -> BaseException:
     """The framework's complaint about a traced value, as a refusal at the user's line."""
-    if not current().backend.tracing_fault(error):
+    if type(error) is choices.Probed:
+        return choices.unconverted_use(error.obj, stack_of(error))
+    names_stand_in = (
+        type(error) is TypeError and current().has_staged and _STAND_IN.search(str(error))
+    )
+    if not (names_stand_in or current().backend.tracing_fault(error)):
         return error
     stack = stack_of(error)
     complaint = next(iter(str(error).strip().splitlines()), "")
@@ -140,7 +148,9 @@ def is_fault(error: BaseException) -> bool:
     """Whether an exception comes from tracing, or is a bug that no input could avoid."""
     if not isinstance(error, Exception | SystemExit):
         return True
-    if isinstance(error, StagingError | RecursionError) or current().backend.tracing_fault(error):
+    if isinstance(error, StagingError | RecursionError | choices.Probed):
+        return True
+    if current().backend.tracing_fault(error):
         return True
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
@@ -159,7 +169,7 @@ def is_fault(error: BaseException) -> bool:
     if isinstance(error, TypeError | AttributeError):
         return True
     # The runtime makes the user's native calls, such as `max([])`, from its own frames.
-    ordinary = LookupError | ArithmeticError | ValueError | StopIteration
+    ordinary = LookupError | ArithmeticError | ValueError | StopIteration | SystemExit | Warning
     return is_own(frame) and not isinstance(error, ordinary)
 
 
@@ -185,6 +195,15 @@ def deferring() -> Iterator[None]:
         location = handled.location if handled else next(iter(stack_of(error)), None)
         error.__traceback__ = None
         throw(containers.Raised(error, location))
+
+
+def while_handling(error: BaseException, action: Callable[[], Any]) -> Any:
+    trace, context = error.__traceback__, error.__context__
+    try:
+        raise error
+    except BaseException:
+        error.__traceback__, error.__context__ = trace, context
+        return action()
 
 
 def in_flight() -> list[tuple[Any, containers.Raised]]:

@@ -18,6 +18,7 @@ from stagelift.runtime import (
     containers,
     forms,
     layout,
+    lending,
     numbers,
     packing,
     sequences,
@@ -25,7 +26,7 @@ from stagelift.runtime import (
     text,
 )
 from stagelift.runtime.backend import Spec, Tensor, Tensors
-from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members
+from stagelift.runtime.journal import IMMUTABLE, CellSlot, attributes, members, opaque_state
 from stagelift.runtime.session import Staged, current, local, refuse
 
 Finish = Callable[[Iterator[Any]], Any]
@@ -46,7 +47,9 @@ def inside(value: Any) -> Iterable[Any]:
     if kind is partial:
         return value.func, value.args, value.keywords
     if kind is containers.Raised:
-        return value.error.args, vars(value.error)
+        return (value.error,)
+    if issubclass(kind, BaseException):
+        return value.args, vars(value)
     if kind in _TRANSPARENT_ITERATORS:
         return value.__reduce__()[1]  # type: ignore[no-any-return]
     if kind is GeneratorType:
@@ -119,11 +122,23 @@ def _plan(value: Any, tensors: Tensors, shown: bool, depth: int = 0) -> Finish:
     # Plain lists and dicts are rebuilt too, since they may change before the graph runs.
     copied = kind in (list, dict, tuple, set) or holds_staged(value)
     copied = copied or (shown and depth < _SHOWN_DEPTH and _shows_state(kind))
+    if isinstance(value, BaseException) and holds_staged(value):
+        raised = _plan(containers.Raised(value, None), tensors, shown, depth)
+        return lambda arrays: raised(arrays).error
     if not copied or (parts := containers.split(value, finish_text=True)) is None:
-        fixed = value.copy() if isinstance(value, np.ndarray | set) else value
-        return lambda arrays: fixed
+        return _plan_whole(value, shown)
     plans = [_plan(child, tensors, shown, depth + 1) for child in parts.children]
     return lambda arrays: parts.rebuild([plan(arrays) for plan in plans])
+
+
+def _plan_whole(value: Any, shown: bool) -> Finish:
+    if not isinstance(value, np.ndarray | set):
+        return lambda arrays: value
+    fixed = value.copy()
+    if shown or not lending.is_callers(value):
+        return lambda arrays: fixed.copy()
+    loan = lending.Loan(partial(opaque_state, value))
+    return lambda arrays: fixed.copy() if loan.is_stale() else value
 
 
 def _shows_state(kind: Any) -> bool:
@@ -192,16 +207,30 @@ def call(
         raise refuse("this loop has an effect", "unroll it.")
     session.has_effects |= not pure
     session.sees_tensors = session.has_staged = True
-    tensors, finish = to_host((arguments, options), shown)
-    form = _result_form(like)
+    # An object of the caller's is given as itself, since the function may write to it.
+    own = {} if shown else {i: v for i, v in enumerate(arguments) if _is_lent(v)}
+    others = tuple(None if i in own else value for i, value in enumerate(arguments))
+    tensors, finish = to_host((others, options), shown)
+    lent = lending.Lent(*() if shown or pure else (function, *own.values()))
+    form, count = _result_form(like), len(tensors)
     specs = [Spec(spec.shape, spec.dtype) for spec in layout.specs(form)]
 
     def run(*arrays: Any) -> list[Any]:
-        given, named = finish(list(arrays))
-        return list(_flatten(function(*given, **named), form))
+        given, named = finish(list(arrays[:count]))
+        with lent.restored(list(arrays[count:])):
+            result = function(*(own.get(i, value) for i, value in enumerate(given)), **named)
+            return list(_flatten(result, form))
 
-    results = session.backend.host_call(run, session.active(), tensors, specs, pure)
+    operands = tensors + lent.tensors
+    results = session.backend.host_call(run, session.active(), operands, specs, pure)
     return layout.build(form, iter(results), layout.Origin("the result", None))
+
+
+def _is_lent(value: Any) -> bool:
+    if type(value) in IMMUTABLE or isinstance(value, tuple | set | np.ndarray):
+        return False
+    is_kept = type(value) not in (list, dict) or lending.is_callers(value)
+    return is_kept and not holds_staged(value)
 
 
 def _result_form(like: Any) -> forms.Form:

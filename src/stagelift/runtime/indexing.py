@@ -25,7 +25,16 @@ from stagelift.runtime import (
 )
 from stagelift.runtime.backend import Tensor
 from stagelift.runtime.journal import ABSENT
-from stagelift.runtime.session import NoValue, current, either, here, is_staged, negate, refuse
+from stagelift.runtime.session import (
+    NoValue,
+    both,
+    current,
+    either,
+    here,
+    is_staged,
+    negate,
+    refuse,
+)
 
 
 def as_index(value: Any) -> Any:
@@ -61,7 +70,12 @@ def _position(index: Any, size: Any, name: str) -> Any:
 
 
 def _choice(options: list[tuple[Any, Any]]) -> Any:
-    options = [option for option in options if option[0] is not False]
+    tests: dict[int, tuple[Any, Any]] = {}
+    for test, item in options:  # An item may itself be a choice, and among the same objects.
+        inside = choices.options_of(item) if type(item) is choices.Choice else [(True, item)]
+        for holds, value in inside:
+            tests[id(value)] = either(tests.get(id(value), (False,))[0], both(test, holds)), value
+    options = [option for option in tests.values() if option[0] is not False]
     if not options:
         raise NoValue
     if len(options) == 1:
@@ -118,18 +132,21 @@ def _for_framework(key: Any) -> Any:
     return key.operand() if type(key) is numbers.Number else key
 
 
-def _checked_for_numpy(array: Any, key: Any) -> Any:
+def _check_for_numpy(array: Any, key: Any) -> None:
     """NumPy rejects an index that the frameworks would clamp."""
     parts = key if type(key) is tuple else (key,)
     backend = current().backend
-    for i, axis in _axes(parts, array.ndim):
+    for i, axis in _axes(parts, len(array.shape)):
         part = parts[i]
         if type(part) is numbers.Number or (is_staged(part) and not backend.spec(part).shape):
             _position(part, array.shape[axis], "array")
         elif is_staged(part) and backend.spec(part).dtype != "bool":
-            outside = (part >= array.shape[axis]) | (part < -array.shape[axis])
-            failures.raise_if(backend.apply("any", outside), IndexError("array index out of range"))
-    return numbers.from_numpy(array)
+            check_bounds(part, array.shape[axis])
+
+
+def check_bounds(indices: Tensor, size: int) -> None:
+    outside = current().backend.apply("any", (indices >= size) | (indices < -size))
+    failures.raise_if(branching.truth(outside), IndexError("array index out of range"))
 
 
 def _key_tests(mapping: Any, key: Any) -> list[tuple[Any, Any]]:
@@ -177,10 +194,12 @@ def getitem(container: Any, key: Any) -> Any:
         if hasattr(container, "__missing__"):
             return lookup(container, key, lambda: _raise_missing(container))
         return lookup(container, key, lambda: _raise_missing(key))
-    if isinstance(container, list | tuple | deque | range | str) and type(key) is not slice:
+    if isinstance(container, Sequence) and type(key) is not slice:
         return reader(container)(_position(key, len(container), type(container).__name__))
+    if isinstance(container, np.ndarray) or host_arrays.is_stand_in(container):
+        _check_for_numpy(container, key)
     if isinstance(container, np.ndarray):
-        item = getitem(_checked_for_numpy(container, key), key)
+        item = getitem(numbers.from_numpy(container), key)
         if current().backend.spec(item).shape or not numbers.is_narrowed(container):
             return item
         bounds = int(container.min()), int(container.max())

@@ -240,7 +240,7 @@ def same_value(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) is Content and first.same(second))
 
 
-def _opaque_state(value: Any) -> Any:
+def opaque_state(value: Any) -> Any:
     """What a native object holds, for those that can change and that no graph can carry."""
     kind = type(value)
     if issubclass(kind, (np.ndarray, array.array, bytearray)):
@@ -306,7 +306,7 @@ class Journal:
         name = type(value).__name__
         if isinstance(value, list | dict | deque):
             self.watch(ContentSlot(value, None, f"the content of a {name}"))
-        elif (state := _opaque_state(value)) is not None:
+        elif (state := opaque_state(value)) is not None:
             restorable = isinstance(value, np.ndarray | set | bytearray | array.array)
             self._opaque.append((value, state, copy.copy(value) if restorable else None))
         if isinstance(value, type):
@@ -355,7 +355,7 @@ class Journal:
 
     def changed_opaque(self) -> Any:
         """A set, array or bytearray that was written, which no graph can carry."""
-        return next((value for value, old, _ in self._opaque if _opaque_state(value) != old), None)
+        return next((value for value, old, _ in self._opaque if opaque_state(value) != old), None)
 
     def undo(self) -> None:
         for slot, old, _ in list(self.changes()):

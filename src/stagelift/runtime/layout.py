@@ -17,7 +17,6 @@ from stagelift.runtime import (
     forms,
     numbers,
     packing,
-    plain,
 )
 from stagelift.runtime.backend import Spec, Tensor
 from stagelift.runtime.journal import ABSENT, children
@@ -234,7 +233,6 @@ def build(
         return choices.Choice(options, origin)
     if isinstance(form, forms.Run):
         session.interpret_all = True
-        plain.suspend(session)
         buffers = [next(tensors) for _ in specs(form.element)]
         return forms.Segment(form.element, buffers, next(tensors), form.capacity)
     value = form.parts.rebuild([build(c, tensors, origin, shared) for c in form.children])

@@ -4,7 +4,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stagelift.runtime import aliasing, branching, choices, forms, joining, layout, numbers, regions
+import numpy as np
+
+from stagelift.runtime import (
+    aliasing,
+    branching,
+    choices,
+    forms,
+    host_arrays,
+    joining,
+    layout,
+    numbers,
+    regions,
+)
 from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
 from stagelift.runtime.journal import ABSENT, UNBOUND, Slot
 from stagelift.runtime.regions import FAILURE, RESULT, Need, Outcome, Variables
@@ -155,7 +167,10 @@ class Loop:
                 if region.journal is not None:
                     region.journal.watch(slot)
                     aliased -= region.journal.owned
-                slot.set(layout.build(form, tensors, layout.Origin(slot.label, origin), aliased))
+                value = layout.build(form, tensors, layout.Origin(slot.label, origin), aliased)
+                if host_arrays.is_stand_in(first := slot.get()):
+                    host_arrays.note_stand_in(value, first)
+                slot.set(value)
             session.raised.set(None)
             return numbers.from_test(both(self.step(), unfailed(region.failure)))
 
@@ -252,8 +267,10 @@ def _replaced(before: forms.Form, after: forms.Form, joined: forms.Form) -> bool
 
 def _promotes(before: forms.Form, joined: forms.Form) -> bool:
     """Whether carrying `joined` makes traced what is Python in `before`."""
-    if joined is before or type(joined) is forms.Same or isinstance(joined, forms.Array):
+    if joined is before or type(joined) is forms.Same:
         return False
+    if isinstance(joined, forms.Array):
+        return isinstance(before.value, np.ndarray | np.generic)
     opened = forms.expand(before)
     if isinstance(joined, forms.Node):
         olds = getattr(opened, "children", [forms.Same(None)] * len(joined.children))

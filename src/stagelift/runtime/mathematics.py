@@ -1,12 +1,9 @@
-"""`math` and NumPy functions on traced values, by their NumPy names, for every back end."""
+"""`math` functions on traced values, by their NumPy names, for every back end."""
 
 import functools
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from stagelift.runtime import branching, failures, numbers
 from stagelift.runtime.numbers import Number
@@ -126,30 +123,3 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.degrees: lambda value: as_float(value) * (180 / math.pi),
     math.radians: lambda value: as_float(value) * (math.pi / 180),
 }
-
-# These write into an argument or reach outside the program, whatever a framework calls so.
-_NOT_FUNCTIONS = frozenset({"put", "place", "copyto", "fill_diagonal", "put_along_axis", "save"})
-
-
-_SYNONYMS = {"asanyarray": "asarray", "special.psi": "special.digamma"}
-
-
-def numpy_call(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """A NumPy function on traced values. Raises NotImplementedError if it has no counterpart."""
-    backend, name = current().backend, getattr(function, "__name__", "")
-    if isinstance(function, type) and issubclass(function, np.generic):
-        (value,) = arguments
-        return backend.convert(
-            value, backend.spec(value)._replace(dtype=backend.spec(function(0)).dtype, weak=False)
-        )
-    if getattr(np.linalg, name, None) is function and getattr(np, name, None) is not function:
-        name = f"linalg.{name}"
-    elif getattr(np.fft, name, None) is function:
-        name = f"fft.{name}"
-    elif getattr(sys.modules.get("scipy.special"), name, None) is function:
-        name = f"special.{name}"
-    elif getattr(np, name, None) is not function or name in _NOT_FUNCTIONS or "out" in options:
-        raise NotImplementedError
-    if isinstance(dtype := options.get("dtype"), type | np.dtype | str):
-        options = options | {"dtype": backend.spec(np.zeros((), dtype)).dtype}
-    return backend.numpy(_SYNONYMS.get(name, name), *arguments, **options)

@@ -302,6 +302,8 @@ def does_not_fit(constant: Any, kind: type) -> Exception:
 def from_numpy(array: Any) -> Tensor:
     """A NumPy array as a tensor, which may have narrower integers."""
     spec = current().backend.spec(array)
+    if spec.dtype != array.dtype.name:
+        forbid_rolled_rounding()
     if array.dtype.kind in "iu" and array.size and spec.dtype != array.dtype.name:
         for extreme in (int(array.min()), int(array.max())):
             if not np.iinfo(spec.dtype).min <= extreme <= np.iinfo(spec.dtype).max:
@@ -357,8 +359,8 @@ def _unary(function: str, number: Number, bounds: Bounds) -> Number:
 
 
 def forbid_rolled_rounding() -> None:
-    if current().rolling:  # A narrower float could tip a decision that Python makes exactly.
-        raise refuse("this loop decides on its index as a float", "unroll it.")
+    if current().rolling:  # A narrower number could change what Python computes exactly.
+        raise refuse("this loop needs more than the graph's precision", "unroll it.")
 
 
 def to_int(number: Number, rounding: str) -> Number:

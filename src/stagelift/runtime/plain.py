@@ -1,8 +1,8 @@
 """What native code may use without asking the runtime, which is shared by every thread.
 
-Native code would take a list's segment for one element, and would not check a `+=`. So `KEYS` and
-`CONTAINERS` are empty while any trace has made a value that needs either. `callees` spares each
-call a thread-local lookup, and so is empty unless one trace runs alone.
+Native code would take a list's segment for one element, and would not check a `+=`. While any trace
+has such values, `is_wary` holds and `KEYS` and `CONTAINERS` are empty. `callees` spares each call
+a thread-local lookup, and so is empty unless one trace runs alone.
 """
 
 import threading
@@ -13,6 +13,7 @@ HASHED = frozenset({dict, set, frozenset, str, range})
 KEYS: set[type] = set()
 CONTAINERS: set[type] = set()
 callees: dict[int, Any] = {}
+is_wary = False
 _running: set[object] = set()
 _wary: set[object] = set()
 _lock = threading.Lock()
@@ -27,19 +28,21 @@ def offer(trace: object, known: dict[int, Any]) -> None:
 
 
 def suspend(trace: object) -> None:
+    global is_wary
     with _lock:
         _wary.add(trace)
+        is_wary = True
         KEYS.clear()
         CONTAINERS.clear()
 
 
 def restore(trace: object) -> None:
     """Call when `trace` has ended."""
-    global callees
+    global callees, is_wary
     with _lock:
         _wary.discard(trace)
         _running.discard(trace)
-        callees = {}
+        callees, is_wary = {}, bool(_wary)
         if not _wary:
             KEYS.update((int, str))
             CONTAINERS.update((list, tuple, dict, set, str))

@@ -98,7 +98,8 @@ class Outcome:
         values: dict[Any, Any] = {RESULT: result}
         if not self.failed:
             for slot, _, new in journal.changes():
-                values[slot] = ABSENT if self.needs.get(slot) is Need.DEAD else new
+                if slot.key not in current().backend.bookkeeping:
+                    values[slot] = ABSENT if self.needs.get(slot) is Need.DEAD else new
         if type(region.failure) is not int:
             values[FAILURE] = numbers.Number(region.failure, int)
         elif region.failure:

@@ -247,7 +247,10 @@ def _zipped(described: list[Cursor | None], strict: bool = False) -> Cursor | No
         if len(sizes) < len(parts) or len({s for s in sizes if not is_staged(s)}) > 1:
             return None
         unequal = branching.any_of(branching.truth(other != size) for other in sizes[1:])
-        failures.fail_if(unequal, ValueError("the arguments of a strict zip() differ in length"))
+        error = ValueError("the arguments of a strict zip() differ in length")
+        if unequal is not False and failures.is_caught(error):
+            return None  # Python raises it after the last trip, which a handler could tell.
+        failures.fail_if(unequal, error)
     for other in sizes[1:]:
         if is_staged(size) or is_staged(other):
             limit = min(numbers.bounds_of(size)[1], numbers.bounds_of(other)[1])
@@ -268,7 +271,7 @@ def _zipped(described: list[Cursor | None], strict: bool = False) -> Cursor | No
 def iterable(value: Any) -> Any:
     """`value`, or a stand-in to iterate over. Call before anything advances an iterator."""
     if type(value) is choices.Choice:
-        value = choices.dispatch(value, lambda option: list(iterable(option)))
+        value = choices.dispatch(value, lambda option: choices.new(list(iterable(option))))
     if isinstance(value, np.ndarray | str | dict | range | tuple):
         return value
     if streams.is_stream(value):

@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -63,11 +64,13 @@ class Session:
         self.copies: list[Any] = []
         self.blurred: dict[int, Any] = {}  # the `Blur` of each tensor that has one, by its id
         self.merged: dict[int, list[Any]] = {}  # a merged value, and the objects that it may be
-        self.constants: dict[tuple[int, int], Any] = {}  # see `host_arrays`
-        self.numpy_aliases: dict[int, Tensor] = {}
+        self.numpy_arrays: dict[int, list[Any]] = {}  # see `host_arrays`
         self.wrapped: dict[int, object] = {}  # lists that the framework's wrappers read natively
         self.generators: dict[int, Any] = {}
         self.on_host: dict[int, tuple[object, Location | None]] = {}
+        self.at_end: dict[Hashable, Callable[[], None]] = {}  # to call when the trace is done
+        self.given: list[Any] = []  # the objects that the framework's call leads to
+        self.warning_filters, self.shows_warnings = list(warnings.filters), warning_shower()
         self.has_effects = False
         self.console = sys.stdout, sys.stderr
         # Until then, no traced value can reach a callee. A global stream needs no call to do so.
@@ -98,6 +101,8 @@ class Session:
     @interpret_all.setter
     def interpret_all(self, value: bool) -> None:
         self._interpret_all = value
+        if value:
+            plain.suspend(self)
         self.show_callees()
 
     def show_callees(self) -> None:
@@ -190,6 +195,10 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+
+def warning_shower() -> Any:
+    return vars(warnings)["_showwarnmsg_impl"]  # `catch_warnings(record=True)` replaces it.
 
 
 def current() -> Session:

@@ -27,10 +27,15 @@ class Text(str):
     __iter__ = __getitem__ = __contains__ = __float__ = __int__ = _inspected
 
     def __bool__(self) -> bool:
-        return True
+        literals, entries = take_apart(self)
+        surely = any(literals) or any(function in (str, repr, format) for function, _ in entries)
+        return surely or self._inspected()
 
     def __str__(self) -> str:
         return self
+
+    def __repr__(self) -> str:
+        return defer(repr, self)
 
     def __add__(self, other: str) -> str:
         return Text(str.__add__(self, other))
@@ -89,6 +94,9 @@ def split(value: str, finish: bool) -> Parts:
             function(*arguments) if finish else defer(function, *arguments)
             for function, arguments in zip(functions, shown, strict=True)
         ]
+        if finish and len(texts) == 1 and not any(literals):
+            return texts[0]  # It may be a path.
+        texts = list(map(str, texts))
         joined = "".join(part for pair in zip(literals, [*texts, ""], strict=True) for part in pair)
         return joined if finish else Text(joined)
 

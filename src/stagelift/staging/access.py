@@ -6,9 +6,19 @@ from functools import cached_property, partial
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from stagelift.runtime import arithmetic, branching, choices, failures, indexing, numbers, sequences
+from stagelift.runtime import (
+    arithmetic,
+    blurring,
+    branching,
+    choices,
+    failures,
+    host_arrays,
+    indexing,
+    numbers,
+    sequences,
+)
 from stagelift.runtime.journal import UNBOUND, attributes
-from stagelift.runtime.session import is_staged, local, refuse
+from stagelift.runtime.session import current, is_staged, local, refuse
 from stagelift.staging import calls, policy, prelude, protocols, unconverted
 
 _MISSING = object()
@@ -19,8 +29,10 @@ def attribute(value: Any, name: str) -> Any:
         return getattr(value, name)
     if type(value) is choices.Choice:
         return choices.dispatch(value, lambda option: attribute(option, name))
+    if name == "__class__" and is_staged(value):
+        return calls.callee(type)(value)
     if local.session.backend.is_traced(value):
-        return local.session.backend.attribute(value, name)
+        return _of_tensor(value, name)
     found = protocols.class_attribute(type(value), name)
     if type(found) is choices.Choice and name not in (attributes(value) or ()):
         return choices.dispatch(found, partial(protocols.bound_to, value))
@@ -46,6 +58,16 @@ def attribute(value: Any, name: str) -> Any:
             pass
         return fallback(name)
     return choices.bound(getattr(value, name))
+
+
+def _of_tensor(tensor: Any, name: str) -> Any:
+    if (blur := blurring.blur_of(tensor)) and not any(hasattr(t, name) for t in blur.form.types):
+        message = f"{blur.form.kind.__name__!r} object has no attribute {name!r}"
+        failures.raise_if(branching.truth(numbers.from_test(blur.test)), AttributeError(message))
+    if name in ("sort", "fill", "partition", "put", "resize") and host_arrays.is_stand_in(tensor):
+        host_arrays.refuse_update()
+    found = current().backend.attribute(tensor, name)
+    return host_arrays.note_view(found, tensor) if name == "T" else found
 
 
 def _users(value: Any, name: str) -> Callable[..., Any] | None:
@@ -110,7 +132,8 @@ def getitem(container: Any, key: Any) -> Any:
             return calls.converted(prelude.sliced)(container, *bounds)
     if isinstance(container, dict) and hasattr(kind, "__missing__"):
         branching.touch(container)
-    return indexing.getitem(container, key)
+    item = indexing.getitem(container, key)
+    return host_arrays.note_view(item, container) if session.numpy_arrays else item
 
 
 def _is_whole(key: slice) -> bool:
@@ -134,13 +157,18 @@ def rows(container: Any, key: slice) -> Any:
     return sequences.Cursor(count, lambda i: indexing.row(container, item(i)), has_rows=True)
 
 
+def _updated(value: Any) -> Any:
+    host_arrays.check_update(value, can_rebind=True)
+    return branching.touch(value)
+
+
 class Target:
     """Stands for the object in `x.a = ...`, `x[i] += ...` and `del x[i]`."""
 
     __slots__ = ("value",)
 
     def __getattribute__(self, name: str) -> Any:
-        return branching.touch(attribute(_unwrap(self), name))
+        return _updated(attribute(_unwrap(self), name))
 
     def __setattr__(self, name: str, new: Any) -> None:
         failures.unless_raised(lambda: set_attribute(_unwrap(self), name, new))
@@ -149,7 +177,7 @@ class Target:
         failures.unless_raised(lambda: set_attribute(_unwrap(self), name))
 
     def __getitem__(self, key: Any) -> Any:
-        return branching.touch(getitem(_unwrap(self), key))
+        return _updated(getitem(_unwrap(self), key))
 
     def __setitem__(self, key: Any, new: Any) -> None:
         value = _unwrap(self)
@@ -162,7 +190,9 @@ class Target:
         value = _unwrap(self)
         if method := protocols.in_python(value, "__delitem__"):
             method(key)
-        elif sequences.has_segment(value) and type(key) is not slice:
+        elif type(key) is not slice and (
+            sequences.has_segment(value) or (type(value) is list and is_staged(key))
+        ):
             calls.callee(value.pop)(key)
         else:
             calls.callee(operator.delitem)(value, key)

@@ -160,6 +160,8 @@ def do_not_convert(target: F) -> F:
 
 def to_source(function: Any) -> str:
     """The code that runs in a trace until the first traced condition. `sl` is the runtime."""
+    if not callable(function) and not hasattr(function, "__func__"):
+        raise TypeError(f"to_source takes a function or a module, not a {type(function).__name__}")
     while type(function) is not FunctionType or is_wrapper(function):
         inner = (getattr(function, n, None) for n in ("__func__", "func", "__wrapped__", "forward"))
         call = (

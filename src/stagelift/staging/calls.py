@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from stagelift.errors import SourceError
-from stagelift.runtime import choices, effects, failures, host, numbers
+from stagelift.runtime import choices, draws, effects, failures, host, numbers, text
 from stagelift.runtime.session import current, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
@@ -38,6 +38,7 @@ _MAY_TAKE_TRACED = frozenset(
     {"insert", "pop", "format", "join", "get", "sort", "extend", "index", "count"}
 )
 _QUIET_MODULES = frozenset({"builtins", "math", "_operator", "itertools", "_heapq", "_bisect"})
+_GIVE_TEXT = frozenset({"json.dumps", "posixpath.join", "ntpath.join"})
 _CACHED = type(cache(abs))
 NEARBY = 300  # how many objects around a library call's arguments are searched
 
@@ -171,8 +172,8 @@ def _resolve(function: Any, unused: bool) -> Any:
         return effects.warn if current().sees_tensors else function
     if not callable(function):
         return function
-    if method := effects.of_global_generator(function):
-        return partial(effects.draw, method)
+    if method := draws.of_global_generator(function):
+        return partial(draws.draw, method)
     special = kind is BuiltinFunctionType and _by_receiver(function)
     return special or unconverted.as_is(function, policy.owner_of_native(function), unused)
 
@@ -191,9 +192,9 @@ def _call_cached(cached: Any, /, *arguments: Any, **options: Any) -> Any:
 def _by_receiver(method: Any) -> Any:
     session, receiver, name = current(), method.__self__, getattr(method, "__name__", "")
     kind = type(receiver)
-    if issubclass(kind, effects.GENERATORS):
+    if issubclass(kind, draws.GENERATORS):
         if type(method) is not MethodType or not has_own_source(kind):
-            return partial(effects.draw, method)
+            return partial(draws.draw, method)
     if session.sees_tensors and issubclass(kind, logging.Logger) and name in effects.LEVELS:
         return partial(effects.log, receiver, name)
     for name in ("item", "tolist") if session.backend.is_traced(receiver) else ():
@@ -258,10 +259,13 @@ def _converted_if_possible(function: FunctionType, keep: bool = False) -> Any:
 def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) -> Any:
     given = (*arguments, *options.values())
     reached = host.holds_staged((*given, function), NEARBY)
+    reached |= current().has_staged and "ExitStack." in function.__qualname__  # It holds callbacks.
     if not reached and current().journal is not None:
         reached = not policy.is_standard(function) or any(map(unconverted.is_users_function, given))
         # Its containers keep their items deeper down than a call as it is would be watched.
         reached |= function.__module__ == "collections" and "." in function.__qualname__
+    if f"{function.__module__}.{function.__name__}" in _GIVE_TEXT and host.holds_staged(given):
+        return text.defer(lambda a, k: function(*a, **k), arguments, options)
     if function is copy.deepcopy and len(given) == 1:
         return _deep_copy(*given)
     if reached and function.__module__ == "statistics" and function.__qualname__ in prelude.EXACT:
@@ -277,8 +281,9 @@ def _call_library(function: FunctionType, /, *arguments: Any, **options: Any) ->
 def _deep_copy(value: Any) -> Any:
     made: dict[int, Any] = {}
     result = copy.deepcopy(value, made)
+    for original in made.pop(id(made), ()):
+        effects.check_not_on_host(original)
     if (journal := current().journal) is not None:
-        made.pop(id(made), None)  # the originals
         for part in made.values():
             journal.adopt(part)
     return result

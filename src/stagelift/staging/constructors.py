@@ -1,11 +1,12 @@
 """Calls of classes, whose `__new__`, `__init__` and `__post_init__` are converted."""
 
+from enum import Enum, Flag
 from functools import partial
 from types import FunctionType
 from typing import Any
 
-from stagelift.runtime import effects
-from stagelift.runtime.session import current
+from stagelift.runtime import draws, indexing, text
+from stagelift.runtime.session import current, is_staged
 from stagelift.staging import (
     calls,
     overloading,
@@ -18,8 +19,10 @@ from stagelift.staging.policy import Owner
 
 def of_class(cls: type) -> Any:
     session = current()
-    if issubclass(cls, effects.GENERATORS) and not calls.has_own_source(cls):
-        return lambda *a, **k: effects.note_seeded(cls(*a, **k))
+    if issubclass(cls, draws.GENERATORS) and not calls.has_own_source(cls):
+        return lambda *a, **k: draws.note_seeded(cls(*a, **k))
+    if issubclass(cls, Enum):
+        return partial(_member, cls)
     steps = [protocols.class_attribute(cls, name) for name in ("__new__", "__init__")]
     steps[0] = getattr(steps[0], "__func__", steps[0])
     steps.append(protocols.class_attribute(cls, "__post_init__"))
@@ -32,13 +35,25 @@ def of_class(cls: type) -> Any:
     return partial(_construct, cls)
 
 
+def _member(cls: Any, /, *arguments: Any, **options: Any) -> Any:
+    if len(arguments) != 1 or not is_staged(value := arguments[0]) or issubclass(cls, Flag):
+        return cls(*arguments, **options)
+
+    def missing() -> Any:
+        if "_missing_" in vars(cls):
+            return calls.callee(cls._missing_)(value)
+        raise ValueError(f"{text.defer(repr, value)} is not a valid {cls.__qualname__}")
+
+    return indexing.lookup({member.value: member for member in cls}, value, missing)
+
+
 def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
     if cls.__new__ is object.__new__:
         instance = protocols.made(object.__new__(cls))
     else:
         instance = protocols.made(calls.callee(cls.__new__)(cls, *arguments, **options))
-    if issubclass(cls, effects.GENERATORS):
-        effects.note_seeded(instance)
+    if issubclass(cls, draws.GENERATORS):
+        draws.note_seeded(instance)
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:
         result = _initializer(instance)(*arguments, **options)
         if result is not None:

@@ -27,7 +27,8 @@ from stagelift.staging.trees import (
 
 _EMIT, _ITEM = "sl_emit__", "sl_item__"
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
-_SHAPES = frozenset({"shape", "get_shape", "ndim"})  # A graph may know them only when it runs.
+# A graph may know these only when it runs.
+_ON_KIND = frozenset({"shape", "get_shape", "ndim", "__class__"})
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _OPERATORS |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.Invert: "invert"}
@@ -154,14 +155,15 @@ class Rewriter:
         while type(chain[-1].left) is ast.BinOp:
             chain.append(chain[-1].left)
         result = self.visit(chain[-1].left)
-        divides = any(type(n.op) in _DIVISIONS and type(n.right) is not ast.Constant for n in chain)
+        watched = any(type(n.op) in _DIVISIONS and type(n.right) is not ast.Constant for n in chain)
+        watched |= any(map(_may_call_numpy, (chain[-1].left, *(link.right for link in chain))))
         for link in reversed(chain):
             right = self.visit(link.right)
             if self.full and len(chain) < 100:
                 call = hook("binary", link, self._name_of(link, link.op), result, right)
                 result = self.made(link, call)
-            elif divides and len(chain) < 100:
-                result = hook("near_division", link, self._name_of(link, link.op), result, right)
+            elif watched and len(chain) < 100:
+                result = hook("watched", link, self._name_of(link, link.op), result, right)
             else:
                 result = changed(link, left=result, right=right)
         return result
@@ -205,7 +207,7 @@ class Rewriter:
         value = self.visit(node.value)
         if node.attr in _DEFINITION and type(node.ctx) is not ast.Load:
             value = hook("redefined", node, value)
-        if not self.full and (node.attr not in _SHAPES or type(node.ctx) is not ast.Load):
+        if not self.full and (node.attr not in _ON_KIND or type(node.ctx) is not ast.Load):
             return changed(node, value=value)
         if type(node.ctx) is not ast.Load:
             return changed(node, value=hook("target", node, value))
@@ -443,6 +445,13 @@ class Rewriter:
             body = hook("each", clause.iter, self.drawn(clause.iter, alone), step)
         self._thunks -= 1
         return hook("Visitor", node, function_of([_EMIT], body))
+
+
+def _may_call_numpy(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("np" | "numpy" | "onp"))):
+            return True
+    return False
 
 
 @functools.cache

@@ -33,15 +33,6 @@ def is_ours(error: BaseException | None) -> bool:
     return session.backend.tracing_fault(error)
 
 
-def while_handling(error: BaseException, action: Action) -> Any:
-    trace, context = error.__traceback__, error.__context__
-    try:
-        raise error
-    except BaseException:
-        error.__traceback__, error.__context__ = trace, context
-        return action()
-
-
 def _until_raised(frame: "Interpreter", action: Action) -> None:
     """Run `action`, and go on if every path through it raises what is caught here."""
     try:
@@ -55,7 +46,7 @@ def _until_raised(frame: "Interpreter", action: Action) -> None:
 def _caught(frame: "Interpreter", raised: containers.Raised, action: Action) -> None:
     frame.clear()
     frame.session.being_handled[id(raised.error)] = raised  # in case it is raised again
-    while_handling(raised.error, action)
+    failures.while_handling(raised.error, action)
     frame.session.being_handled.pop(id(raised.error), None)
 
 

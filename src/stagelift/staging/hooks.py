@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from stagelift.runtime import failures, host, operators, plain, sequences, streams
+from stagelift.runtime import choices, failures, host, operators, plain, sequences, streams
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot, Slot
 from stagelift.runtime.session import callers, current, is_staged, local, refuse
 from stagelift.staging import for_loops, generators, handlers, interpreter, protocols
@@ -86,6 +86,11 @@ def before_loop(site: Site) -> None:
         raise _hand_over(site)
 
 
+def after_statement(site: Site) -> None:
+    if local.session is not None and local.session.interpret_all:
+        raise _hand_over(site)
+
+
 def before_try(site: Site, holder: Any) -> None:
     """Only the interpreter can catch what a callee raises on a traced path."""
     session = local.session
@@ -136,7 +141,7 @@ def watch(value: Any, holder: Any) -> Any:
 
 def spread_out(value: Any) -> Any:
     """`*value` in native code, which would take a list's segment for one element."""
-    return value if plain.KEYS else protocols.iterable(value)
+    return protocols.iterable(value) if plain.is_wary or type(value) is choices.Choice else value
 
 
 def delegated(source: Any) -> Any:

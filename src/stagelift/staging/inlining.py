@@ -31,6 +31,13 @@ def _is_simple(node: Any) -> bool:
     return type(node) is ast.Name or type(node) is ast.Constant
 
 
+def _may_make_stand_in(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr):
+        return False
+    makers = ast.Call | ast.IfExp | ast.BoolOp | ast.comprehension
+    return node.value is not None and any(isinstance(n, makers) for n in ast.walk(node.value))
+
+
 class InlinedForm(NativeForm):
     _deferred = 0  # inside a comprehension, which can bind no temporary and may run in a region
 
@@ -82,13 +89,12 @@ class InlinedForm(NativeForm):
             call.args[0], None, None, lambda v: changed(call, args=[v, *call.args[1:]])
         )
 
-    def _on_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        if self.full or type(node.target) is not ast.Name:
-            return [self.visit(node)]
-        check = hook("check_update", node, changed(node.target, ctx=LOAD))
-        kind = ast.Constant(MARK + "int", **at(node))
-        is_wary = ast.Compare(kind, [ast.NotIn()], [_shared(node, "KEYS")], **at(node))
-        return [ast.If(is_wary, [ast.Expr(check, **at(node))], [], **at(node)), self.visit(node)]
+    def statement(self, node: Any) -> list[ast.stmt]:
+        result, context = super().statement(node), self._context
+        if self.full or context is None or context.zone or not _may_make_stand_in(node):
+            return result
+        check = ast.Expr(hook("after_statement", node, self._site(node, node)), **at(node))
+        return [*result, ast.If(_shared(node, "is_wary"), [check], [], **at(node))]
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         call = super()._IfExp(node)

@@ -6,12 +6,15 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from stagelift.runtime import (
     blurring,
     choices,
     effects,
     failures,
     host,
+    host_arrays,
     indexing,
     mathematics,
     numbers,
@@ -44,7 +47,7 @@ def _bool(value: Any) -> Any:
     return numbers.from_test(protocols.truth(value))
 
 
-@overrides(callable, id)
+@overrides(callable, id, ord)
 def _of_each(original: Any, value: Any) -> Any:
     return iterables.on_each(value, original)
 
@@ -121,7 +124,9 @@ def isinstance_(value: Any, kinds: Any) -> Any:
         return isinstance(value.types[0](), kinds)
     if kind is sequences.Range:
         return issubclass(range, kinds)
-    return isinstance(value, kinds)
+    return isinstance(value, kinds) or (
+        host_arrays.is_stand_in(value) and isinstance(np.empty(0), kinds)
+    )
 
 
 @overrides(type)
@@ -135,7 +140,7 @@ def _type(value: Any, *rest: Any, **options: Any) -> Any:
     return {sequences.Range: range, text.Text: str}.get(type(value), type(value))
 
 
-@overrides(str, repr, format, ascii)
+@overrides(str, repr, format, ascii, bin, oct, hex)
 def _text(original: Any, *arguments: Any, **options: Any) -> Any:
     if host.holds_staged(arguments):
         return text.defer(original, *arguments)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stagelift.runtime import branching
+from stagelift.runtime import branching, failures
 from stagelift.runtime.journal import ABSENT
 from stagelift.runtime.session import NoValue, current, refuse
 from stagelift.staging import chains, for_loops, handlers, iterables, loops, patterns
@@ -86,7 +86,9 @@ class Interpreter(Frame):
 
     def execute(self, node: Any) -> None:
         self.node = node
-        if method := _STATEMENTS.get(type(node)):
+        if self.handover is not None and self.handover.site.operand is node:
+            self.taken()  # Native code has run it.
+        elif method := _STATEMENTS.get(type(node)):
             method(self, node)
         elif not isinstance(node, _NOTHING_TO_RUN):
             self._simple(node)
@@ -239,4 +241,4 @@ def resume(holder: Any) -> Any:
     frame = Interpreter(handover.site.plan, holder)
     if handover.site.zone is None or handover.__context__ is None:
         return frame.resume(handover)
-    return handlers.while_handling(handover.__context__, lambda: frame.resume(handover))
+    return failures.while_handling(handover.__context__, lambda: frame.resume(handover))

@@ -10,10 +10,13 @@ from typing import Any
 from stagelift.runtime import (
     branching,
     choices,
+    forms,
+    growing,
     host,
     mathematics,
     numbers,
     operators,
+    packing,
     regions,
     sequences,
     streams,
@@ -160,6 +163,8 @@ def in_order(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
     keys = [calls.callee(key)(value) for value in values] if key else values
     if not host.holds_staged(keys):
         return [values[i] for i in sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)]
+    if key is None and (ordered := _sorted_at_once(values)):
+        return ordered[::-1] if reverse else ordered
     pairs = list(zip(keys, values, strict=True)) if key else [(value,) for value in values]
     for sweep in range(len(pairs)):  # Swapping only neighbours keeps equal items in order.
         for i in range(sweep % 2, len(pairs) - 1, 2):
@@ -169,6 +174,26 @@ def in_order(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
             )
             pairs[i : i + 2] = branching.select(swap, (b, a), (a, b))
     return [pair[-1] for pair in pairs]
+
+
+def _sorted_at_once(values: list[Any]) -> list[Any] | None:
+    """Numbers or 0-d arrays of one type take one operation, where swaps take hundreds."""
+    session, kinds = current(), set[Any]()
+    for form in (forms.expand(forms.Same(value)) for value in values):
+        if isinstance(form, forms.Scalar) and form.types in ((int,), (float,)):
+            kinds.add(form.types)
+        elif isinstance(form, forms.Array) and not (form.number or form.spec.shape):
+            kinds.add(numbers.dtype_kind(form.spec.dtype) in (int, float) and form.spec)
+        else:
+            return None
+    if len(values) < 3 or len(kinds) > 1 or not all(kinds):
+        return None
+    stacked = packing.stack(values)
+    try:
+        stacked.buffers = [session.backend.numpy("sort", *stacked.buffers)]
+    except NotImplementedError:
+        return None
+    return [growing.element(stacked, session.scalar(i)) for i in range(len(values))]
 
 
 @overrides(list)

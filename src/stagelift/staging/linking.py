@@ -10,20 +10,20 @@ _MODULES = {
     "builtins": "id int slice type",
     "stagelift.runtime": "plain",
     "stagelift.runtime.choices": "bound",
-    "stagelift.runtime.host_arrays": "check_update",
     "stagelift.runtime.indexing": "window",
     "stagelift.runtime.operators": "as_text is_ is_not shown",
     "stagelift.staging.access": "attribute getitem rows subscripted target",
     "stagelift.staging.calls": "callee callee_for_effect redefined",
     "stagelift.staging.generators": "Visitor expression visited",
     "stagelift.staging.handlers": "Managed",
-    "stagelift.staging.hooks": "assign before_loop before_try decided delegated is_finishing "
-    "iterate namespaces ours outside_regions spread_out staged subject test watch without_ours",
+    "stagelift.staging.hooks": "after_statement assign before_loop before_try decided delegated "
+    "is_finishing iterate namespaces ours outside_regions spread_out staged subject test "
+    "watch without_ours",
     "stagelift.staging.interpreter": "interpret resume",
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",
     "stagelift.staging.protocols": "and_ as_bool binary chained if_ in_ in_place iterable "
-    "made near_division not_ not_in or_ truth unary",
+    "made not_ not_in or_ truth unary watched",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

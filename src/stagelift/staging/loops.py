@@ -151,12 +151,14 @@ class Statement:
         session, site = self.session, (self.site(), purpose)
         if site in session.unrolled or session.refusal is not None:
             return False
-        state = session.has_effects, session.interpret_all, dict(session.on_host), session.copies[:]
+        flags = session.has_effects, session.interpret_all
+        records = dict(session.on_host), session.copies[:], dict(session.at_end)
         session.attempts += 1
         try:
             action()
         except Exception:
-            session.has_effects, session.interpret_all, session.on_host, session.copies = state
+            session.has_effects, session.interpret_all = flags
+            session.on_host, session.copies, session.at_end = records
             session.refusal, self.frame.node = None, self.node
             session.unrolled.add(site)
             return False

@@ -41,7 +41,8 @@ _WORLD = _names(
 _SELF_CONTAINED = _names(
     "builtins math cmath operator itertools functools collections heapq bisect struct re sre "
     "string decimal statistics array abc typing types weakref thread contextvars json hashlib "
-    "codecs unicodedata binascii sys warnings copy numpy ml_dtypes"
+    "codecs unicodedata binascii sys warnings copy numpy ml_dtypes "
+    "scipy sklearn skimage pandas numba gmpy2"
 )
 _WORLD_FUNCTIONS = _names("open input breakpoint save savez savez_compressed savetxt load loadtxt")
 _WORLD_FUNCTIONS |= _names("tofile fromfile genfromtxt dump")

@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,11 +17,13 @@ from stagelift.runtime import (
     forms,
     host,
     host_arrays,
+    numbers,
     operators,
     sequences,
+    text,
 )
 from stagelift.runtime.journal import IMMUTABLE
-from stagelift.runtime.session import Staged, is_staged, local
+from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.staging import access, calls, iterables
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
@@ -113,9 +116,12 @@ def unary(name: str, value: Any) -> Any:
 
 
 def _operate(name: str, python: Callable[..., Any], *operands: Any) -> Any:
-    if local.session is None or not local.session.blurred:
+    session = local.session
+    if name == "truediv" and isinstance(operands[0], PurePath) and text.is_deferred(operands[1]):
+        return text.defer(python, *operands)
+    if session is None or not (session.blurred or session.numpy_arrays):
         return python(*operands)
-    return blurring.operate(name, python, *operands)
+    return host_arrays.note_computed(blurring.operate(name, python, *operands), operands)
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
@@ -127,8 +133,10 @@ def binary(name: str, left: Any, right: Any) -> Any:
             forms.used_whole()
         if pair := _as_sequences(f"__{name}__", left, right):
             return _compare_items(name, *pair)
-    if type(left) is str and name == "mod":
-        return operators.modulo(left, right)
+    if (type(left) is str and name == "mod") or (name == "truediv" and text.is_deferred(right)):
+        return watched(name, left, right)
+    if name == "pow" and type(right) is numbers.Number and current().backend.is_tensor(left):
+        numbers.forbid_rolled_rounding()  # With a traced exponent, derivatives at 0 are NaN.
     if in_python(left, f"__{name}__") or in_python(right, mirrored):
         tries = [(left, f"__{name}__", right), (right, mirrored, left)]
         if type(left) is type(right) and name not in _MIRRORED:
@@ -147,8 +155,8 @@ def binary(name: str, left: Any, right: Any) -> Any:
     return _operate(name, getattr(operator, f"__{name}__"), left, right)
 
 
-def near_division(name: str, left: Any, right: Any) -> Any:
-    """An operator in native code that leads to a division, by zero perhaps, of Python numbers."""
+def watched(name: str, left: Any, right: Any) -> Any:
+    """An operator in native code that may divide numbers by zero, or give a NumPy array."""
     if type(left) is str and name == "mod":
         return operators.modulo(left, right)
     return _operate(name, getattr(operator, f"__{name}__"), left, right)
@@ -208,7 +216,7 @@ def chained(names: str, left: Any, right: Any, *later: Callable[[], Any]) -> Any
 def in_place(name: str, left: Any, right: Any) -> Any:
     if type(left) is choices.Choice:
         return choices.dispatch(left, lambda option: in_place(name, option, right))
-    host_arrays.check_update(left)
+    host_arrays.check_update(left, can_rebind=True)
     if method := in_python(left, f"__i{name}__"):
         result = method(right)
         return binary(name, left, right) if result is NotImplemented else result

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import operator
+import re
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +17,16 @@ from stagelift.runtime import (
     branching,
     choices,
     containers,
+    draws,
     effects,
     forms,
     host,
+    host_arrays,
     mathematics,
     numbers,
+    numpy_calls,
     sequences,
+    text,
 )
 from stagelift.runtime.journal import IMMUTABLE, CellSlot, EntrySlot
 from stagelift.runtime.session import Staged, current, is_staged, local
@@ -29,6 +34,7 @@ from stagelift.staging import api, calls, generators, methods, policy, protocols
 from stagelift.staging.policy import Owner
 
 _COLLECTIONS = list, tuple, dict, str, deque
+_ARRAY_TESTS = frozenset({"is_tensor", "isscalar", "is_array", "is_inexact_array"})
 _ONLY_KEEP = frozenset({"append", "__init__"})  # these neither call nor advance their arguments
 
 
@@ -67,6 +73,8 @@ def call_as_is(
         result = methods.container_method(function, *arguments, **options)
         if result is not NotImplemented:
             return result
+    if type(receiver) is re.Pattern:
+        text.check_known(*given)
     if (twin := policy.python_twin(function)) and host.holds_staged(given, calls.NEARBY):
         return calls.converted(twin)(*arguments, **options)
     if owner is Owner.EXCLUDED and session.interpret_all and _reads_lists(function):
@@ -74,7 +82,7 @@ def call_as_is(
             forms.used_whole()
     if session.journal is not None:
         _prepare_for_writes(function, (receiver, *given), owner)
-    if getattr(function, "__name__", "") in ("is_tensor", "isscalar") and len(given) == 1:
+    if getattr(function, "__name__", "") in _ARRAY_TESTS and len(given) == 1:
         return _is_array(function, given[0])
     if owner is Owner.FRAMEWORK and function in session.backend.tree_functions:
         return _walk_tree(function, *arguments, **options)
@@ -82,12 +90,10 @@ def call_as_is(
         if arguments and _is_callable_object(arguments[0]) and session.backend.transforms(function):
             arguments = api.wrap(arguments[0], True), *arguments[1:]
         arguments, options = _mapped((arguments, options), _for_framework)
-        return session.backend.call(adapted(function), arguments, options)
+        result = session.backend.call(adapted(function), arguments, options)
+        return host_arrays.note_method(result, function) if session.numpy_arrays else result
     if owner is Owner.NUMPY and host.holds_staged(given, calls.NEARBY):
-        try:
-            return mathematics.numpy_call(function, *_mapped((arguments, options), _for_framework))
-        except NotImplementedError:
-            raise mathematics.unmapped(f"numpy.{getattr(function, '__name__', '')}") from None
+        return numpy_calls.call(function, *_mapped((arguments, options), _for_framework))
     if (
         session.has_staged
         and getattr(function, "__module__", None) == "math"
@@ -96,7 +102,7 @@ def call_as_is(
         raise mathematics.unmapped(f"math.{function.__name__}")
     result = function(*arguments, **options)
     if getattr(function, "__name__", "") == "default_rng" and result is not (*given, None)[0]:
-        effects.note_seeded(result)
+        draws.note_seeded(result)
     return result
 
 

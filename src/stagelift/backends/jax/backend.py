@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stagelift.backends.jax import costs, devices, host, modules, private, switch, wrappers
+from stagelift.backends.jax import (
+    costs,
+    devices,
+    host,
+    modules,
+    private,
+    singular,
+    switch,
+    wrappers,
+)
 from stagelift.backends.jax.gate import gated
 from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
@@ -29,6 +38,7 @@ _ON_ARRAYS = frozenset(
     """dot vdot inner outer cross kron where clip interp polyval append isclose allclose isin
     array_equal convolve correlate searchsorted digitize linalg.solve linalg.lstsq""".split()  # noqa: SIM905
 )
+_ON_ONE_TRIANGLE = frozenset({"linalg.eigh", "linalg.eigvalsh", "linalg.cholesky"})
 _FAULTS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -67,6 +77,7 @@ def _dtype(dtype: Any) -> Any:
 class JaxBackend(Backend):
     name = "jax"
     packages = frozenset({"jax", "jaxlib", "flax", "equinox", "optax", "chex", "jaxtyping"})
+    bookkeeping = modules.BOOKKEEPING
     tree_functions = tuple(
         function
         for name in ("map", "map_with_path", "reduce", "leaves", "flatten", "unflatten")
@@ -115,7 +126,8 @@ class JaxBackend(Backend):
             return first._replace(placement=placement)
         if first.shape != second.shape or not all(type(s.dtype) is str for s in (first, second)):
             return None
-        examples = [jax.core.ShapedArray((), jnp.dtype(s.dtype), s.weak) for s in (first, second)]
+        zeros = [(np.zeros((), jnp.dtype(s.dtype)), s.weak) for s in (first, second)]
+        examples = [zero.item() if weak else zero for zero, weak in zeros]
         dtype, weak = jax.dtypes.result_type(*examples, return_weak_type_flag=True)
         return Spec(first.shape, _dtype(dtype), weak, placement)
 
@@ -134,6 +146,8 @@ class JaxBackend(Backend):
             found: Any = functools.reduce(getattr, function.split("."), home)
         except AttributeError:
             raise NotImplementedError(function) from None
+        if function in _ON_ONE_TRIANGLE:  # JAX would take the mean of both.
+            options = options | {"symmetrize_input": False}
         takes_lists = function.endswith(("stack", "concatenate", "array", "block", "select"))
         # NumPy takes a list for any array, and JAX for none. Later lists may be shapes or axes.
         is_ufunc = isinstance(getattr(np, function, None), np.ufunc)
@@ -239,7 +253,7 @@ class JaxBackend(Backend):
 
     def call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         modules.check_new_layer(function, options)
-        return function(*arguments, **options)
+        return singular.call(function, *arguments, **options)
 
     def transforms(self, function: Any) -> bool:
         name = getattr(function, "__name__", "")

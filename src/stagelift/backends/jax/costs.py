@@ -18,7 +18,7 @@ LINEAR = _names("add sub neg convert_element_type broadcast_in_dim reshape squee
 _FUSED = LINEAR | _names(
     "mul max min abs sign and or not xor eq ne lt le gt ge is_finite integer_pow square floor ceil "
     "round clamp shift_left shift_right_arithmetic shift_right_logical stop_gradient iota slice "
-    "dynamic_slice transpose rev copy pvary stagelift_gate"
+    "dynamic_slice transpose rev copy pvary stagelift_gate stagelift_scale"
 )
 _SLOW_FUSED = _names(
     "div rem sqrt rsqrt cbrt exp exp2 expm1 log log1p tanh logistic sin cos tan pow erf atan2"

@@ -10,12 +10,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from stagelift.backends.jax.private import trace_state
-from stagelift.runtime import branching
+from stagelift.runtime import branching, indexing, numbers
 from stagelift.runtime.session import current, is_staged, package_of, refuse
 
 Convert = Callable[[Any], Any]
 # These only pass values on to the user's layers.
 CONTAINERS = frozenset({"Sequential.__call__", "Lambda.__call__"})
+BOOKKEEPING = frozenset({"_pytree__state", "_pytree__nodes", "_trace_state"})
+_MOST_KEYS = 64
 
 
 def _classes(*names: str) -> tuple[type, ...]:
@@ -92,9 +94,12 @@ def with_converted_method(function: Any, convert: Convert) -> Any:
 
 
 def state_of(value: Any) -> list[Any]:
-    if _is(value, "flax.nnx.Module", "flax.nnx.Rngs", "flax.nnx.RngStream", "flax.nnx.Optimizer"):
+    if _is(value, "flax.nnx.Pytree"):
         parts = (part for _, part in sys.modules["flax.nnx"].iter_graph(value))
-        return [part for part in parts if _is(part, "flax.nnx.Variable")]
+        return [part for part in parts if _is(part, "flax.nnx.Variable", "flax.nnx.Pytree")]
+    if _is(value, "flax.nnx.State"):
+        tables = _nested([value.raw_mapping])
+        return [*tables, *(leaf for table in tables for leaf in table.values())]
     return []
 
 
@@ -128,6 +133,27 @@ def watch_linen_state() -> None:
             branching.touch(table)
         for table in records:
             journal.touch_entries(table, "a Linen module")
+        _allow_traced_key_counts(sys.modules["flax.core.scope"])
+
+
+@functools.cache
+def _allow_traced_key_counts(scope: Any) -> None:
+    """Linen makes each key by hashing, in Python, how many were drawn before it."""
+    fold_in = scope._fold_in_static
+
+    def for_each_count(key: Any, data: Any) -> Any:
+        if not data or type(count := data[-1]) is not numbers.Number:
+            return fold_in(key, data)
+        low, high = numbers.bounds_of(count)
+        if high - low > _MOST_KEYS:
+            raise refuse(
+                "Linen draws a key after a number of draws that depends on a traced loop",
+                "draw one key before the loop, split it on each trip, and give it as `rng=`.",
+            )
+        keys = [fold_in(key, (*data[:-1], n)) for n in range(int(low), int(high) + 1)]
+        return indexing.reader(keys)(count - int(low))
+
+    scope._fold_in_static = for_each_count
 
 
 def check_new_layer(kind: Any, options: dict[str, Any]) -> None:
