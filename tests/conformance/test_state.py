@@ -404,3 +404,20 @@ def test_a_callee_cannot_shorten_the_list_of_a_running_loop(target):
 
     with pytest.raises(Exception, match="changes the list that a loop runs over"):
         stage(target, program, (1.0,))
+
+
+def test_an_assignment_that_raises_leaves_the_earlier_value(agrees):
+    def checked(value):
+        if value > 1:
+            raise ValueError
+        return value
+
+    @agrees(-1.0, 2.0)
+    def _(xp, x):
+        found = x
+        try:
+            found = checked(x) * 3
+            found = max([])
+        except ValueError:
+            pass
+        return found

@@ -314,7 +314,7 @@ def test_a_copy_of_an_activation():
     assert jax.jit(stagelift.convert(lambda x: relu(x) if x < 5 else x))(-1.0) == 0
 
 
-def clipped(x):
+def with_clipped_norm(x):
     size = jnp.linalg.norm(x)
     if size > 1:
         x = x / size
@@ -326,7 +326,7 @@ def with_unused_roots(x):
     return (roots * sizes).sum() if x.min() > 0 else (x**3).sum()
 
 
-@pytest.mark.parametrize("program", [clipped, with_unused_roots])
+@pytest.mark.parametrize("program", [with_clipped_norm, with_unused_roots])
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
 def test_a_value_that_the_path_leaves_unused_adds_no_nan(program, derivative):
     inputs = jnp.array([[0.0, 0.0], [3.0, 4.0]])

@@ -27,9 +27,10 @@ def errors_of_linear_algebra(xp, x):
     matrix, found = xp.diag(xp.stack([x * 0 + 1, x])), []
     for solver in (np.linalg.cholesky, np.linalg.inv, lambda a: np.linalg.solve(a, np.ones(2))):
         try:
-            found.append(solver(matrix).sum())
+            total = solver(matrix).sum()
         except np.linalg.LinAlgError:
-            found.append(-7.0)
+            total = -7.0
+        found.append(total)
     return found
 
 
@@ -81,9 +82,11 @@ def buffer_with_one_name(xp, x):
 
 @agrees(1.0, -1.0)
 def scipy_in_a_branch(xp, x):
-    spline, y = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 4.0]), np.ones(2)
+    spline = scipy.interpolate.CubicSpline([0, 1, 2], [0, 1, 4.0])
+    matrix = scipy.sparse.csr_matrix(np.eye(2) * 3)
+    y = matrix @ np.ones(2)
     if x > 0:
-        y = scipy.sparse.csr_matrix(np.eye(2) * 3) @ y * spline(1.5)
+        y = matrix @ y * spline(1.5)
     return x * y
 
 

@@ -17,10 +17,18 @@ class Liveness:
             read.append(self._mask({name.id for name in access.reads}))
             killed.append(self._mask({w.name for w in access.writes if w.kind != "maybe"}))
 
-        def transfer(step: Step, live: int) -> int:
-            return live & ~killed[step.index] | read[step.index]
+        # A step that raises has not written. So what its handler reads goes past it, in high bits.
+        width = len(self._bits)
+        low = (1 << width) - 1
 
-        self._before = solve(accesses.graph, 0, operator.or_, transfer, backward=True).before
+        def along(target: Step, step: Step, live: int) -> int:
+            return live << width if target is step.on_error else live
+
+        def transfer(step: Step, live: int) -> int:
+            return live & low & ~killed[step.index] | live >> width | read[step.index]
+
+        graph = accesses.graph
+        self._before = solve(graph, 0, operator.or_, transfer, backward=True, along=along).before
 
     def _mask(self, names: set[str]) -> int:
         return sum(self._bits.get(name, 0) for name in names)

@@ -122,5 +122,7 @@ class Lent:
 
 
 def _is_traced(value: Any) -> bool:
-    """A mutable object is not: its own places are lent."""
+    """A mutable object is not: its own places are lent. Nor is a variable of the framework."""
+    if isinstance(value, current().backend.references):
+        return False
     return is_staged(value) or (isinstance(value, tuple | str) and host.holds_staged(value))

@@ -1,5 +1,6 @@
 """Strings that show traced values, and so are finished only when the graph runs."""
 
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -28,7 +29,7 @@ class Text(str):
 
     def __bool__(self) -> bool:
         literals, entries = take_apart(self)
-        surely = any(literals) or any(function in (str, repr, format) for function, _ in entries)
+        surely = any(literals) or any(function is not operator.mul for function, _ in entries)
         return surely or self._inspected()
 
     def __str__(self) -> str:
