@@ -106,3 +106,31 @@ def test_an_inner_tf_function_keeps_no_weights(is_traced):
             inner(x)
         np.testing.assert_allclose(jit(lambda x: inner(x))(x), weights)
         np.testing.assert_allclose(inner(x), weights)
+
+
+@pytest.mark.parametrize("is_method", [True, False])
+def test_a_warm_tf_function_serves_each_object_its_own_graph(is_method):
+    scale = tf.function(lambda layer, x: x * layer.weights, autograph=False)
+
+    class Layer:
+        scaled = scale
+
+    def program(x, layer):
+        return layer.scaled(x) if is_method else scale(layer, x)
+
+    jitted, x = jit(program), tf.ones(2)
+    for weights in (x + 1, x + 2):
+        (layer := Layer()).weights = weights
+        np.testing.assert_allclose([program(x, layer), jitted(x, layer)], [weights] * 2)
+
+
+def test_an_outdated_tf_function_does_not_reach_a_later_process():
+    def process(is_warm):
+        options = {"scale": 1}
+        inner = tf.function(lambda x: x * options["scale"], autograph=False)
+        if is_warm:
+            inner(X)
+        options["scale"] = 2
+        return jit(lambda x: inner(x))(X)
+
+    np.testing.assert_allclose([process(True), process(False)], [X, X * 2])

@@ -21,6 +21,7 @@ from stagelift.identity.values import CODE, SCALARS
 # Names an object in a way that holds for every call with the same key, in any process.
 Handle = tuple[str, int]
 Static = frozenset[int | str]  # positions and names of arguments
+LRU_CACHE, TF_FUNCTION = "functools._lru_cache_wrapper", "tensorflow.Function"
 
 
 class Call:
@@ -74,17 +75,28 @@ class Call:
             )
         return next(iter(found), None)
 
+    def helpers(self, kind: str) -> list[Any]:
+        """Those of this class, in an order that is the same for every call with this key."""
+        found = (v for v in self.snapshot.walker.opened if class_name(type(v)) == kind)
+        return list({id(helper): helper for helper in found}.values())
+
+    def objects(self) -> list[Any]:
+        """The instances that a helper may know by identity. A jitted module is new each time."""
+        others = {id(self.subject), *map(id, self.inputs)}
+        seen = (value for key, (_, value) in self.snapshot.walker.seen.items() if key not in others)
+        return [value for value in seen if not isinstance(value, (*CODE, tuple, list, dict, set))]
+
     def _remembered(self) -> set[int]:
         """The inputs that a helper with a cache of its own captures, and may hold on to."""
 
-        def captured_by(kind: str) -> list[Any]:
-            helpers = [v for v in self.snapshot.walker.opened if class_name(type(v)) == kind]
+        def captured_by(helpers: list[Any]) -> list[Any]:
             return Snapshot(helpers, self._describe).inputs if helpers and self.inputs else []
 
-        compiled = captured_by("tensorflow.Function")
+        compiled = self.helpers(TF_FUNCTION)
+        owners = [v for v in self.objects() if _has_method(v, compiled)] if compiled else []
         # A variable is read anew on each call of a compiled function.
-        kept = [value for value in compiled if self.compiler.has_stand_in(value)]
-        return set(map(id, kept + captured_by("functools._lru_cache_wrapper")))
+        kept = [v for v in captured_by(compiled + owners) if self.compiler.has_stand_in(v)]
+        return set(map(id, kept + captured_by(self.helpers(LRU_CACHE))))
 
     def _pinned(self) -> set[int]:
         """The objects that are also held where no read has seen them, as by a `partial`."""
@@ -158,6 +170,11 @@ def values_of(read: Read) -> tuple[Any, ...]:
     if read.kind in ("item", "attribute"):
         return (read.value,)
     return read.value[1] if read.kind == "entries" else read.value  # type: ignore[no-any-return]
+
+
+def _has_method(value: object, helpers: list[Any]) -> bool:
+    members = (member for base in type(value).__mro__ for member in vars(base).values())
+    return not set(map(id, helpers)).isdisjoint(map(id, members))
 
 
 def _leaves(root: object) -> Iterator[Any]:

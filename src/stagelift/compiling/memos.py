@@ -1,21 +1,24 @@
-"""What helpers under `functools.lru_cache` hold: constants to a trace, and not in its key."""
+"""What helpers under `lru_cache` or `tf.function` hold: constants to a trace, not in its key."""
 
 import functools
 import gc
 from collections.abc import Iterable
 from typing import Any
 
-from stagelift.compiling.calls import Call
+from stagelift.compiling.calls import LRU_CACHE, TF_FUNCTION, Call
 from stagelift.compiling.frameworks import compiler_for, framework_of, framework_of_value
 from stagelift.identity.forms import Detail
 from stagelift.identity.graph import GraphWalker
 
 
-def memos_of(call: Call) -> list[Any]:
-    """In an order that is the same for every call with this key."""
-    opened = call.snapshot.walker.opened
-    found = {id(value): value for value in opened if type(value) is functools._lru_cache_wrapper}
-    return [memo for memo in found.values() if not framework_of(memo.__module__)]
+def _memos_of(call: Call) -> list[Any]:
+    return [memo for memo in call.helpers(LRU_CACHE) if not framework_of(memo.__module__)]
+
+
+def _has_traces(function: Any) -> bool:
+    """Of a `tf.function`, which has one of its own for each instance that it is a method of."""
+    each = function, *function._descriptor_cache.values()
+    return any(one.experimental_get_tracing_count() for one in each)
 
 
 def _table(memo: Any) -> tuple[dict[Any, Any], list[Any]]:
@@ -43,10 +46,12 @@ class Use:
     """Made before a trace, to learn which of the call's memos it turns to."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._memos = call, memos_of(call)
+        self._call, self._memos = call, _memos_of(call)
         self._before = [(memo.cache_info(), [*_table(memo)[0]]) for memo in self._memos]
         self.numbers: list[int] = []  # of the memos that were used
         self.keys: list[Any] = []  # for which they may have given a result from before the trace
+        if any(map(_has_traces, call.helpers(TF_FUNCTION))):
+            self.keys.append(tuple(call.objects()))
 
     def finish(self) -> None:
         for number, (memo, (before, keys)) in enumerate(
@@ -79,7 +84,7 @@ class Remembered:
         self.owners = {handles[key]: part for key, part in arguments.items() if key in handles}
 
     def _chosen(self, call: Call) -> list[Any]:
-        memos = memos_of(call)
+        memos = _memos_of(call)
         return [memos[number] for number in self._numbers]
 
     @property

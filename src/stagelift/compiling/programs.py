@@ -99,7 +99,9 @@ class Builder:
                 self.store.put(header, (executable, pickled, reports, places, *use.numbers))
             except Exception as error:
                 warn(call.subject, f"was compiled but not stored: {type(error).__name__}: {error}")
-        remembered = memos.Remembered(call, use.numbers, use.keys) if use.numbers else None
+        remembered = (
+            memos.Remembered(call, use.numbers, use.keys) if use.numbers or use.keys else None
+        )
         return self._link(ending, run, traced.reports, reads, remembered, is_reusable)
 
     def _link(self, ending: Ending, run: Any, reports: Any, *conditions: Any) -> Program:
