@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from stagelift.caching.entries import UnusableEntry
 from stagelift.errors import StageliftError
 from stagelift.identity.files import CACHE_TAG, STORE_FOLDER
-from stagelift.identity.known_types import threads_for
 
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Results cached by stagelift.\n"
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -31,28 +30,12 @@ def _draft_name(path: str) -> str:
     return f"{path}.{os.urandom(8).hex()}.part"
 
 
-def _read_large(path: str, status: os.stat_result) -> memoryview:
-    """A thread for each stretch, since one core cannot copy as fast as the file cache gives."""
-    from concurrent.futures import ThreadPoolExecutor
-
+def _read_large(descriptor: int, size: int) -> memoryview:
     import numpy  # Its memory is not cleared first, and comes in huge pages.
 
-    data, threads = numpy.empty(status.st_size, "u1").data, threads_for(status.st_size)
-    stretch = -(-len(data) // threads)
-
-    def fill(start: int) -> None:
-        with open(path, "rb") as file:
-            part = data[start : start + stretch]
-            file.seek(start)
-            is_same = os.path.samestat(os.fstat(file.fileno()), status)
-            if not is_same or file.readinto(part) < len(part):
-                raise FileNotFoundError(path)  # It has been replaced meanwhile.
-
-    with ThreadPoolExecutor(threads) as pool:
-        others = pool.map(fill, range(stretch, len(data), stretch))
-        fill(0)
-        list(others)
-    return data
+    data = numpy.empty(size, "u1").data
+    with open(descriptor, "rb", closefd=False) as file:
+        return data[: file.readinto(data)]
 
 
 class LocalFolder:
@@ -88,7 +71,7 @@ class LocalFolder:
             if self._private and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
                 raise NotPrivate("can be written by another user; a shared store needs a secret")
             size = status.st_size
-            data = os.read(descriptor, size) if size < _LARGE else _read_large(path, status)
+            data = os.read(descriptor, size) if size < _LARGE else _read_large(descriptor, size)
         finally:
             os.close(descriptor)
         if time.time() - status.st_mtime > _TICK_SECONDS:

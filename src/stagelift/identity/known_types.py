@@ -56,12 +56,8 @@ def recipe_for(cls: type) -> Recipe | None:
     return None
 
 
-def threads_for(size: int) -> int:
-    return min(os.cpu_count() or 1, 8) if size >= _PARALLEL_BYTES else 1
-
-
 def hasher_for(size: int, key: bytes | None = None) -> blake3:
-    threads = threads_for(size)
+    threads = min(os.cpu_count() or 1, 8) if size >= _PARALLEL_BYTES else 1
     return blake3(key=key, max_threads=threads) if key else blake3(max_threads=threads)
 
 
