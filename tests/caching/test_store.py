@@ -191,14 +191,13 @@ def test_an_entry_written_by_format_1_still_opens(cache):
     assert (result["loss"], bytes(result["buffer"])) == (0.25, b"out of band")
 
 
-def test_a_forked_worker_does_not_keep_its_killed_parents_lock():
-    holder = start("os.fork(); print('forked', flush=True); sys.stdin.readline(); os._exit(0)")
+def test_a_forked_worker_does_not_keep_its_killed_parents_lock(cache):
+    holder = start(r"os.fork(); os.write(1, b'forked\n'); sys.stdin.readline(); os._exit(0)")
     assert sorted(holder.stdout.readline() for _ in range(3)) == ["forked\n"] * 2 + ["ran\n"]
     holder.kill()
-    claim = Store(os.environ["STAGELIFT_CACHE_DIR"]).claim
-    (lock,) = Path(os.environ["STAGELIFT_CACHE_DIR"]).rglob("*.lock")
+    (lock,) = cache.rglob("*.lock")
     holder.wait()
-    with claim(lock.stem) as mine:
+    with Store(str(cache)).claim(lock.stem) as mine:
         assert mine.try_acquire()
     holder.communicate(timeout=120)
 
