@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 import textwrap
+import zlib
 
 from hypothesis import strategies as st
 
@@ -29,19 +30,26 @@ def _words(text):
     return frozenset(re.findall(r"[A-Za-z_]+|:=", _PLACEHOLDER.sub("", text)))
 
 
+def _is_favoured(production, salt):
+    """Each program prefers a few forms, so that they meet themselves. Half prefer handlers."""
+    handles = salt % 2 and production.startswith(("try", "with"))
+    return handles or zlib.crc32(f"{production}{salt}".encode()) % 1009 < 100
+
+
 def write(tape, without=()):
-    choices = iter(tape)
+    choices, salt = iter(tape), zlib.crc32(tape)
     banned = {name for name in grammar.OPTIONAL if next(choices) < 130}
     banned = banned - ({"steps"} if next(choices) % 3 else set()) | {*without} | _IN_LOOPS
-    body = Writer(choices, banned).function("program", 3 + next(choices, 0) % 6)
+    body = Writer(choices, salt, banned).function("program", 3 + next(choices, 0) % 6)
     if "helper" in _words(body):
-        helper = Writer(choices, banned | {"helper", "closure"}, result="<tensor>")
+        helper = Writer(choices, salt, banned | {"helper", "closure"}, result="<tensor>")
         body = f"{helper.function('helper', 3)}\n{body}"
     return ast.unparse(ast.parse(grammar.HEADER + body)) + "\n"
 
 
 class Writer:
-    def __init__(self, choices, banned, result="<result>"):
+    def __init__(self, choices, salt, banned, result="<result>"):
+        self.salt = salt
         self.choices, self.banned, self.result = choices, frozenset(banned), result
         self.bound = []  # the (rule, text) of each operand that only this block has
         self.maybe_bound = []
@@ -54,7 +62,8 @@ class Writer:
 
     def choose(self, productions):
         allowed = [(t, w) for t, w in productions if self.banned.isdisjoint(_words(t))]
-        ends = list(itertools.accumulate(weight for _, weight in allowed))
+        weights = (weight * (8 if _is_favoured(t, self.salt) else 1) for t, weight in allowed)
+        ends = list(itertools.accumulate(weights))
         return allowed[bisect.bisect(ends, self.below(ends[-1]))][0]
 
     def function(self, name, statements):
@@ -86,7 +95,7 @@ class Writer:
     def closure(self):
         # It may be called in a loop with no bound, or in a loop over `out`.
         banned = self.banned | _GROWTH | {"closure", *grammar.UNBOUND}
-        inner = Writer(self.choices, banned, "<tensor>")
+        inner = Writer(self.choices, self.salt, banned, "<tensor>")
         inner.bound, inner.statements, inner.serial = (
             [("tensor", "a"), ("whole", "b")],
             2,
