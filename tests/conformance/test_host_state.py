@@ -31,6 +31,26 @@ def test_host_call_sees_each_value_of_what_it_reads(host, agrees):
         return x
 
 
+def test_host_call_of_a_method_sees_its_object_as_it_was(host, agrees):
+    class Meter:
+        def __init__(self):
+            self.step = 0
+
+        def report(self, value):
+            print(self.label(), float(value))
+
+        def label(self):
+            return f"step {int(self.step)}"
+
+    @agrees(4.0, 0.5)
+    def _(xp, x):
+        meter = Meter()
+        while x > 1:
+            x, meter.step = x / 2, meter.step + 1
+            stagelift.host_call(meter.report, x)
+        return x
+
+
 def test_host_call_writes_to_the_callers_list(host):
     def program(xp, x):
         stagelift.host_call(lambda log, v: log.append(float(v)), CALLS, x)

@@ -187,3 +187,26 @@ def test_a_scripts_torch_module_is_sent_by_value_with_its_source(tmp_path, wrapp
     output_of(python(script, wrapper, tmp_path / "sent"))
     script.unlink()
     assert output_of(python("-c", EXPORTER, tmp_path / "sent")).split() == ["1.0"]
+
+
+EQUINOX = """
+import sys, cloudpickle, equinox, stagelift
+
+class Magnitude(equinox.Module):
+    def __call__(self, x):
+        return x if x > 0 else -x
+
+open(sys.argv[1], "wb").write(cloudpickle.dumps(stagelift.convert(Magnitude())))
+"""
+TRACER = """
+import pickle, sys, jax
+model = pickle.load(open(sys.argv[1], "rb"))
+print(jax.jit(lambda x: model(x))(-1.0))
+"""
+
+
+def test_a_scripts_equinox_module_is_sent_by_value_with_its_source(tmp_path):
+    (script := tmp_path / "script.py").write_text(EQUINOX)
+    output_of(python(script, tmp_path / "sent"))
+    script.unlink()
+    assert output_of(python("-c", TRACER, tmp_path / "sent")).split() == ["1.0"]

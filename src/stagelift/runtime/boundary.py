@@ -37,8 +37,8 @@ from stagelift.runtime.session import (
     current,
     is_own,
     local,
-    package_of,
 )
+from stagelift.source.modules import package_of
 
 _EXPECTED = StagingError, LookupError, ArithmeticError, ValueError  # of a user's operation
 _TABLES = dict, OrderedDict

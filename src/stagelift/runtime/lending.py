@@ -8,10 +8,10 @@ from __future__ import annotations
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from stagelift.runtime import host
@@ -27,8 +27,9 @@ from stagelift.runtime.journal import (
     same_value,
 )
 from stagelift.runtime.session import callers, current, is_staged
+from stagelift.source.modules import is_installed_file, package_of
 
-_DEPTH, _WIDTH = 4, 50  # of the search for what a function reads
+_SEARCH, _WIDTH = 500, 50  # how many objects are searched for what a call reads; of one container
 _lock = threading.RLock()
 
 
@@ -53,33 +54,51 @@ def is_callers(value: object) -> bool:
     return any(value is other for other in known)
 
 
-def _slots(value: Any, names: set[str], depth: int) -> Iterator[Slot]:
-    """The places that `value` may read. Of an object's attributes, only those in `names`."""
-    kind, slots, inside = type(value), list[Slot](), list[Any]()
-    if kind in IMMUTABLE or is_staged(value) or not depth:
-        return
+def _places_in(value: Any, names: set[str]) -> tuple[list[Slot], list[Any]]:
+    """The places that `value` leads to in one step, and the parts of it that cannot change.
+
+    `names` gathers the attributes that the code names. A library's own state is left alone.
+    """
+    kind = type(value)
     if kind is FunctionType:
         code = value.__code__
         names.update(code.co_names)
         cells = zip(value.__closure__ or (), code.co_freevars, strict=True)
-        slots += (CellSlot(cell, None, f"`{name}`") for cell, name in cells)
-        known = value.__globals__.keys() & code.co_names
-        slots += (EntrySlot(value.__globals__, name, f"`{name}`") for name in known)
-    elif kind is MethodType:
-        inside = [value.__func__, value.__self__]
-    elif kind in (tuple, partial):
-        inside = list(host.inside(value))
-    elif isinstance(value, list | dict | deque):
-        slots = [ContentSlot(value, None, f"a {kind.__name__}")]
-    elif type(namespace := attributes(value)) is dict:
-        for name in ("__call__", *names):
-            yield from _slots(vars(kind).get(name), names, depth - 1)
-        slots = [EntrySlot(namespace, n, f"attribute `{n}`") for n in namespace.keys() & names]
-    for slot in slots:
-        yield slot
-        inside += held.values[:_WIDTH] if type(held := slot.get()) is Content else [held]
-    for child in inside:
-        yield from _slots(child, names, depth - bool(slots))
+        slots: list[Slot] = [CellSlot(cell, None, f"`{name}`") for cell, name in cells]
+        known = value.__globals__.keys() & code.co_names if _is_users(value) else ()
+        return slots + [EntrySlot(value.__globals__, name, f"`{name}`") for name in known], []
+    if kind in (tuple, partial, MethodType):
+        return [], sorted(host.inside(value), key=lambda part: type(part) is not FunctionType)
+    if isinstance(value, list | dict | deque):
+        return [ContentSlot(value, None, f"a {kind.__name__}")], []
+    if type(namespace := attributes(value)) is not dict:
+        return [], []
+    if kind is ModuleType and is_installed_file(namespace.get("__file__") or "<frozen "):
+        return [], []
+    methods = [m for name in ("__call__", *names) if _is_users(m := vars(kind).get(name))]
+    names.update(*(method.__code__.co_names for method in methods))
+    return [EntrySlot(namespace, n, f"attribute `{n}`") for n in namespace.keys() & names], methods
+
+
+def _is_users(function: Any) -> bool:
+    if type(function) is not FunctionType or package_of(function.__module__) == "stagelift":
+        return False
+    return not is_installed_file(function.__code__.co_filename)
+
+
+def _places(roots: Sequence[Any]) -> list[Slot]:
+    pending, found, names, seen = list(roots), list[Slot](), set[str](), set[int]()
+    for value in pending:
+        if type(value) in IMMUTABLE or id(value) in seen or is_staged(value):
+            continue
+        seen.add(id(value))
+        slots, parts = _places_in(value, names)
+        found += slots
+        if len(pending) < _SEARCH:
+            pending += parts
+            for slot in slots:
+                pending += held.values[:_WIDTH] if type(held := slot.get()) is Content else [held]
+    return list(dict.fromkeys(found))
 
 
 class Lent:
@@ -87,7 +106,7 @@ class Lent:
 
     def __init__(self, *roots: Any) -> None:
         self.loans, traced = dict[Slot, Loan](), dict[Slot, Any]()
-        for slot in dict.fromkeys(_slots(roots, set(), _DEPTH)):
+        for slot in _places(roots):
             held = slot.get()
             if any(map(_is_traced, held.values if type(held) is Content else [held])):
                 traced[slot] = held

@@ -17,6 +17,7 @@ from stagelift.errors import Location, StagingError
 from stagelift.runtime import plain
 from stagelift.runtime.backend import Backend, Spec, Tensor
 from stagelift.runtime.journal import Journal, Slot, Variable
+from stagelift.source.modules import package_of
 
 MAX_REGION_DEPTH = 120
 _FRAMES_PER_REGION = 100
@@ -264,10 +265,6 @@ class Positioned:
 
     def location(self) -> Location:
         raise NotImplementedError
-
-
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def is_framework(frame: FrameType) -> bool:

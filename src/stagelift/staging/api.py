@@ -99,11 +99,7 @@ def _place(function: Any) -> Location:
     while isinstance(function, functools.partial):
         function = function.func
     code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
-    return (
-        Location(code.co_filename, code.co_firstlineno, code.co_qualname)
-        if code
-        else Location("<native>", 0)
-    )
+    return Location.of(code) if code else Location("<native>", 0)
 
 
 def _root(function: Any, recursive: bool) -> Any:

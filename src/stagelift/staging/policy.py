@@ -4,18 +4,16 @@ import ast
 import functools
 import importlib
 import inspect
-import os
-import site
 import sys
-import sysconfig
 import weakref
 from enum import Enum, auto
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from stagelift.runtime.session import current, package_of
+from stagelift.runtime.session import current
 from stagelift.source import is_edited, read_file
+from stagelift.source.modules import is_installed_file, package_of
 
 
 class Owner(Enum):
@@ -46,8 +44,6 @@ _SELF_CONTAINED = _names(
 )
 _WORLD_FUNCTIONS = _names("open input breakpoint save savez savez_compressed savetxt load loadtxt")
 _WORLD_FUNCTIONS |= _names("tofile fromfile genfromtxt dump")
-_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-_INSTALLED = "<frozen ", *(os.path.join(folder, "") for folder in _FOLDERS)
 
 excluded_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
 excluded_modules: set[str] = set()
@@ -72,7 +68,7 @@ def owner_of_function(function: FunctionType) -> Owner:
         return Owner.EXCLUDED
     if excluded_modules and _is_excluded(module):
         return Owner.EXCLUDED
-    if not function.__code__.co_filename.startswith(_INSTALLED):
+    if not is_installed_file(function.__code__.co_filename):
         return Owner.USER
     if function.__qualname__.startswith("PurePath."):
         return Owner.EXCLUDED

@@ -24,7 +24,7 @@ from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
 from stagelift.runtime import host_arrays
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
-from stagelift.runtime.session import package_of
+from stagelift.source.modules import package_of
 
 _SPECIAL = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
 # `lax` traces several times faster than `jnp`, and these agree on operands of one type.

@@ -11,7 +11,9 @@ from typing import Any
 
 from stagelift.backends.jax.private import trace_state
 from stagelift.runtime import branching, indexing, numbers
-from stagelift.runtime.session import current, is_staged, package_of, refuse
+from stagelift.runtime.session import current, is_staged, refuse
+from stagelift.source.modules import package_of
+from stagelift.source.shipping import with_source
 
 Convert = Callable[[Any], Any]
 # These only pass values on to the user's layers.
@@ -66,7 +68,7 @@ def _subclass(base: Any, convert_with: Any, **options: Any) -> Any:
         package = own and package_of(inspect.unwrap(method).__module__)
         if own and (name == "__call__" or package not in ("flax", "equinox")):
             setattr(cls, name, convert(method))
-    cls.__reduce_ex__ = lambda self, _: (convert, (_as_instance_of(base, self),))
+    cls.__reduce_ex__ = lambda self, _: with_source(self, convert, (_as_instance_of(base, self),))
     return cls
 
 

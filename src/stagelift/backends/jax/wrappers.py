@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from stagelift.runtime.session import current
+from stagelift.source.modules import package_of
 
 Convert = Callable[[Any], Any]
 _JITTED = type(jax.jit(abs))
@@ -21,7 +22,7 @@ TRANSFORMATIONS = frozenset(
 
 def adapted(function: Any, convert: Convert) -> Any:
     kind = type(function)
-    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    name = f"{package_of(kind.__module__)}.{kind.__name__}"
     if kind is _JITTED or name in ("equinox._JitWrapper", "flax.JitWrapped"):
         return _inlined_if_needed(function, convert)
     if isinstance(function, jax.custom_jvp | jax.custom_vjp):
