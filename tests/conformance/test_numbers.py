@@ -1,5 +1,6 @@
 """Python numbers that depend on traced values keep Python's meaning."""
 
+import collections
 import enum
 import math
 
@@ -109,3 +110,23 @@ def test_sorting_numbers_and_arrays(agrees):
         cells = [int(x[0]), 1, int(x[2]), -2]
         del cells[int(x[1])]
         return sorted(x), sorted(cells, reverse=True)
+
+
+def test_overflow_that_python_raises_can_be_caught(agrees):
+    @agrees(1.0, 1000.0, -np.inf)
+    def _(xp, x):
+        try:
+            return math.exp(x) + int(x)
+        except OverflowError:
+            return -1.0
+
+
+def test_counters_and_lists_by_value(agrees):
+    @agrees(0, 1)
+    def _(xp, n):
+        counts, sums = collections.Counter({0: 5, 1: 7}), collections.defaultdict(int, {0: 1, 1: 2})
+        left = [1, 0, 2]
+        counts[int(n)] += 1
+        sums[int(n)] += counts[int(n) + 1]
+        left.remove(int(n))
+        return list(counts.values()), list(sums.values()), left

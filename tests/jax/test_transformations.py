@@ -393,3 +393,20 @@ def test_linen_keys_after_a_branch():
 
     for x in (jnp.ones(16), -jnp.ones(16)):
         assert_same(jax.jit(stagelift.convert(run))(x), run(x))
+
+
+@pytest.mark.parametrize(
+    ("start", "dtype"), [(-1, "uint32"), (100, "int8"), (1001.0, "bfloat16"), (1e5, "float16")]
+)
+def test_a_number_keeps_its_value_beside_a_narrow_array(start, dtype):
+    def first_large(values):
+        found = start
+        for value in values:
+            if value > 4:
+                found = value
+                break
+        return found < 0, found * 3 == start * 3, found
+
+    staged = jax.jit(stagelift.convert(first_large))
+    for values in jnp.array([[1, 2], [1, 9]], dtype):
+        assert_same(*(list(map(float, f(values))) for f in (staged, first_large)))

@@ -87,8 +87,10 @@ def operate(name: str, python: Callable[..., Any], *operands: Any) -> Any:
     form = forms.expand(forms.Same(found[0])) if found else None
     if not isinstance(form, forms.Scalar):
         return result
-    held = numbers.dtype_kind(current().backend.spec(result).dtype) or float
-    if numbers.wider(held, form.kind) is not held:  # as for the sum of two flags
+    spec = current().backend.spec(result)
+    held = numbers.dtype_kind(spec.dtype) or float
+    # The sum of two flags is an int, and 100 * 3 is no int8.
+    if numbers.wider(held, form.kind) is not held or not forms.holds(spec, form):
         return branching.select(test, form.value, result)
     fresh = current().backend.distinct(result) if any(result is v for v in operands) else result
     return note(Blur(fresh, test, form, getattr(form.value, "rank", None)))

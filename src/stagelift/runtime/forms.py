@@ -174,6 +174,21 @@ def _is_numeric_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcV"
 
 
+def holds(spec: Spec, number: Scalar) -> bool:
+    """Whether a dtype, which may be narrower than a promoted number's, has room for this one."""
+    kind, (low, high) = numbers.dtype_kind(spec.dtype), number.bounds
+    if kind is None or number.kind is bool or spec.dtype == current().backend.default_dtypes[kind]:
+        return True
+    if kind is int:
+        info = np.iinfo(spec.dtype)
+        limit = numbers.int_limit()
+        return bool(info.min <= max(low, -limit - 1) and min(high, limit) <= info.max)
+    if spec.dtype in ("float32", "float64"):
+        return True
+    # Every narrower float has 0, the infinities and small multiples of a half.
+    return low == high and (math.isinf(low) or (abs(low) <= 4 and 2 * low % 1 == 0))
+
+
 def tensors_in(form: Form) -> Iterator[Tensor]:
     """The tensors of a described value that may have been made inside its region."""
     if isinstance(form, Scalar):

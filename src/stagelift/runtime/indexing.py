@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +35,8 @@ from stagelift.runtime.session import (
     negate,
     refuse,
 )
+
+_NO_NEW_KEY = "a traced key cannot add an entry to a dict"
 
 
 def as_index(value: Any) -> Any:
@@ -173,10 +175,15 @@ def lookup(mapping: Any, key: Any, missing: Callable[[], Any]) -> Any:
     return branching.branch(branching.any_of(test for test, _ in tests), found, missing)
 
 
-def _raise_missing(key: Any) -> Any:
-    if hasattr(key, "__missing__"):
+def _missing(mapping: Any, key: Any) -> Any:
+    if not hasattr(mapping, "__missing__"):
+        raise KeyError(key)
+    if not mapping or type(mapping) not in (Counter, defaultdict):
         raise refuse("a traced key may add an entry to a dict", "give the dict all of its keys.")
-    raise KeyError(key)
+    if type(mapping) is Counter:
+        return 0
+    failures.fail_if(True, KeyError(_NO_NEW_KEY))
+    raise NoValue
 
 
 def getitem(container: Any, key: Any) -> Any:
@@ -191,9 +198,7 @@ def getitem(container: Any, key: Any) -> Any:
     if not _traced_part(key):
         return container[key]
     if isinstance(container, dict):
-        if hasattr(container, "__missing__"):
-            return lookup(container, key, lambda: _raise_missing(container))
-        return lookup(container, key, lambda: _raise_missing(key))
+        return lookup(container, key, lambda: _missing(container, key))
     if isinstance(container, Sequence) and type(key) is not slice:
         return reader(container)(_position(key, len(container), type(container).__name__))
     if isinstance(container, np.ndarray) or host_arrays.is_stand_in(container):
@@ -276,7 +281,7 @@ def setitem(container: Any, key: Any, value: Any) -> None:
         if isinstance(container, dict):
             tests = _key_tests(container, key)
             absent = negate(branching.any_of(test for test, _ in tests))
-            failures.fail_if(absent, KeyError("a traced key cannot add an entry to a dict"))
+            failures.fail_if(absent, KeyError(_NO_NEW_KEY))
         else:
             index = _position(key, len(container), "list assignment")
             tests = [(branching.truth(index == i), i) for i in range(len(container))]

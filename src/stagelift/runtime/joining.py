@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from stagelift.runtime import containers, forms, numbers
-from stagelift.runtime.backend import Spec
 from stagelift.runtime.journal import ABSENT, Content, attributes
 from stagelift.runtime.session import current
 
@@ -101,13 +100,9 @@ class Joiner:
             if promoted or self.loose:
                 return None
             raise forms.Mismatch(a, b)
-        for form in (a, b):
-            if isinstance(form, forms.Scalar) and not _holds(spec, form):
-                spec = session.backend.common_spec(
-                    spec, session.scalar_spec(form.kind)._replace(weak=False)
-                )
-                assert spec is not None
         number = self.numbers_in(*(f if isinstance(f, forms.Scalar) else f.number for f in (a, b)))
+        if promoted and number and not forms.holds(spec, number):
+            return None
         if a is first and isinstance(a, forms.Array) and a.spec == spec and a.number is number:
             return first
         return forms.Array(ABSENT, spec, number)
@@ -194,14 +189,6 @@ _UNBOUNDED_LIST = (
     "bound the loop with `stagelift.loop_options(max_iterations=...)` as its first statement, "
     "or keep a running total in place of the list."
 )
-
-
-def _holds(spec: Spec, number: forms.Scalar) -> bool:
-    if numbers.dtype_kind(spec.dtype) is not int or number.kind is not int:
-        return True
-    info = np.iinfo(spec.dtype)
-    wide = info.max >= numbers.int_limit()
-    return wide or bool(info.min <= number.bounds[0] and number.bounds[1] <= info.max)
 
 
 def _is_reordered(a: forms.Node, b: forms.Node) -> bool:

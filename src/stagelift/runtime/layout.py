@@ -163,7 +163,8 @@ def _fits(source: forms.Form, target: forms.Form) -> bool:
         session = current()
         spec = a.spec if isinstance(a, forms.Array) else session.scalar_spec(a.kind)
         common = session.backend.common_spec(target.spec, spec)
-        return common is not None and common.shape == target.spec.shape
+        has_room = isinstance(a, forms.Array) or forms.holds(target.spec, a)
+        return has_room and common is not None and common.shape == target.spec.shape
     return (
         isinstance(a, forms.Node)
         and isinstance(target, forms.Node)

@@ -15,7 +15,9 @@ _ALIKE = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh
 erf erfc gamma lgamma nextafter"""
 FLOAT_FUNCTIONS = {name: name for name in _ALIKE.split()} | _RENAMED
 _TOTAL = {"cbrt", "tanh", "atan", "atan2", "asinh", "fabs", "copysign", "erf", "erfc", "nextafter"}
-_CAN_OVERFLOW = {"exp", "exp2", "expm1", "sinh", "cosh", "pow", "gamma", "lgamma"}
+_OVERFLOWS_FROM = {"exp": 709.7827, "expm1": 709.7827, "sinh": 710.4758, "cosh": 710.4758}
+_OVERFLOWS_FROM |= {"exp2": 1024.0}
+_CAN_OVERFLOW = {*_OVERFLOWS_FROM, "pow", "gamma", "lgamma"}
 
 
 def as_number(value: Any) -> Any:
@@ -52,12 +54,16 @@ def _float_function(name: str, function: str, *values: Any) -> Number:
             both(defined, apply("isnan", result)),
             both(finite, apply("isinf", result)),
         )
+        if name in _OVERFLOWS_FROM:  # Python's own error; a narrower float overflows sooner.
+            beyond = both(pole, numbers.reaches(tensors[0], _OVERFLOWS_FROM[name]))
+            if failures.is_caught(error := OverflowError("math range error")):
+                failures.raise_if(beyond, error)
         if name in _CAN_OVERFLOW:
             failures.fail_if(
                 pole, OverflowError(f"math range error in {current().scalar_spec(float)}")
             )
             pole = False
-        if name not in ("exp", "exp2", "expm1", "sinh", "cosh"):
+        if name not in _OVERFLOWS_FROM:
             failures.raise_if(either(undefined, pole), ValueError("math domain error"))
     return Number(
         result, float, (0, math.inf) if name in ("sqrt", "exp", "fabs") else (-math.inf, math.inf)

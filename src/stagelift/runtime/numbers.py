@@ -373,6 +373,8 @@ def to_int(number: Number, rounding: str) -> Number:
     bounds = number.bounds[0] - 1, number.bounds[1] + 1
     if max(map(abs, bounds)) > int_limit():
         failures.raise_if(apply("isnan", whole), ValueError("cannot convert float NaN to integer"))
+        if failures.is_caught(error := OverflowError("cannot convert float infinity to integer")):
+            failures.raise_if(apply("isinf", whole), error)
         overflow_if(reaches(whole, int_limit() + 1.0), int)
     return Number(current().backend.convert(whole, current().scalar_spec(int)), int, bounds)
 

@@ -14,9 +14,11 @@ from stagelift.runtime import (
     containers,
     failures,
     forms,
+    layout,
     numbers,
     text,
 )
+from stagelift.runtime.backend import Spec
 from stagelift.runtime.journal import IMMUTABLE, UNBOUND, Journal, Slot
 from stagelift.runtime.session import current, read, refuse
 
@@ -78,6 +80,9 @@ class Settler:
         valued = [pair for pair in options if pair[1] is not None and pair[1] is not UNBOUND]
         if self.strict and all(numbers.kind_of(value) for _, value in options):  # as of an IntEnum
             return self.settle(choices.dispatch(choice, lambda value: value + 0), label)
+        if len(options) > 1 and (spec := _common_scalar([value for _, value in options])):
+            convert = current().backend.convert
+            return choices.dispatch(choice, lambda value: convert(numbers.test_of(value), spec))
         if self.strict and len(options) > 1 and {type(v) for _, v in options} in ({list}, {dict}):
             copy = functools.partial(_copy_like, options[0][1])
             return self.settle(choices.dispatch(choice, copy), label)
@@ -97,6 +102,18 @@ class Settler:
         error = ValueError(f"{label} has no array to give on the path taken")
         failures.fail_if(others, error, origin.location)
         return self.settle(valued[0][1], label)
+
+
+def _common_scalar(values: list[Any]) -> Spec | None:
+    """The type of an output that is a number on some paths, and a narrower array on others."""
+    found = [forms.expand(forms.Same(value)) for value in values]
+    if not all(isinstance(form, forms.Scalar | forms.Array) for form in found):
+        return None
+    first, *others = (layout.specs(form)[0]._replace(weak=False) for form in found)
+    common: Spec | None = first
+    for spec in others:
+        common = common and current().backend.common_spec(common, spec)
+    return common if common and not common.shape else None
 
 
 def _copy_like(first: Any, value: Any) -> Any:

@@ -29,7 +29,7 @@ def container_method(method: Any, /, *arguments: Any, **options: Any) -> Any:
             return calls.converted(prelude.deque_method)(receiver, name, *arguments)
     elif name == "extend" and type(receiver) is list:
         return branching.touch(receiver).extend(iterables.as_list(*arguments))
-    elif name in ("index", "count") and len(arguments) == 1:
+    elif name in ("index", "count", "remove") and len(arguments) == 1:
         if host.holds_staged((receiver, arguments)):
             return calls.converted(getattr(prelude, name))(receiver, *arguments)
     elif sequences.has_segment(receiver) and name not in ("append", "copy", "clear", "sort"):
