@@ -35,3 +35,14 @@ def test_gradient(target, program):
     for x in (30.0, 1.5, -2.0):
         eager = outcome(target, target.gradient(lambda x: program(target.xp, x)), (x,))
         np.testing.assert_allclose(outcome(target, graph, (x,)).values, eager.values, 1e-4)
+
+
+def test_an_item_has_no_gradient(target):
+    def program(x):
+        return x * (x.item() if hasattr(x, "item") else float(x))
+
+    if target.differentiates == "nothing":
+        pytest.skip("this target has no gradient")
+    example = (target.tensor(np.float32(3)),)
+    graph = target.stage(target.gradient(stagelift.convert(program)), example)
+    assert outcome(target, graph, (1.5,)).values == [1.5]

@@ -130,3 +130,19 @@ def test_counters_and_lists_by_value(agrees):
         sums[int(n)] += counts[int(n) + 1]
         left.remove(int(n))
         return list(counts.values()), list(sums.values()), left
+
+
+def test_whole_quotients_and_logarithms_are_exact(agrees):
+    @agrees(49, 8192, 1000, 21)
+    def _(xp, n):
+        n = int(n)
+        return math.ceil(n / 7), int(math.log2(n)), int(math.log10(n))
+
+
+def test_a_cost_that_started_as_infinity_is_an_index(agrees):
+    @agrees(1, 3)
+    def _(xp, n):
+        cost = math.inf
+        if n < 2:
+            cost = int(n)
+        return xp.stack([n, n * 5])[cost if cost != math.inf else -1]

@@ -421,3 +421,55 @@ def test_an_assignment_that_raises_leaves_the_earlier_value(agrees):
         except ValueError:
             pass
         return found
+
+
+def test_a_loop_that_is_unrolled_after_all_repeats_no_trip(agrees):
+    @agrees(1.0)
+    def _(xp, x):
+        latest = {"v": x}
+        for _ in range(40):
+            earlier, latest = latest, {"v": latest["v"] + 1}
+            earlier["v"] = 0.0
+        return earlier, latest
+
+
+def test_an_attribute_that_is_set_on_one_path_is_inherited_on_the_other(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        class Base:
+            rate = 1.0
+
+            def step(self):
+                return 3
+
+        class Derived(Base):
+            pass
+
+        item = Derived()
+        if x > 0:
+            Derived.rate *= 0.5
+            item.step = lambda: 4
+        return Derived.rate, item.rate, item.step()
+
+
+def test_a_trip_changes_its_state_and_then_replaces_it(agrees):
+    def step(state):
+        state["v"] = state["v"] + 1
+        return dict(state)
+
+    @agrees(40.0, 0.5)
+    def _(xp, x):
+        window, state = [x, x, x], {"v": x}
+        while x > 1:
+            x = x / 2
+            window.append(x)
+            window, state = window[-3:], step(state)
+        return window, state
+
+
+def test_one_of_two_dicts_is_copied_and_spread(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        first, second = {"w": x}, {"w": -2 * x}
+        chosen = first if x > 0 else second
+        return dict(chosen), {**chosen, "b": 1}, (lambda w: w + 1)(**chosen)

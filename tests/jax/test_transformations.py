@@ -321,12 +321,16 @@ def with_clipped_norm(x):
     return (x**2 + x).sum()
 
 
+def with_trust_ratio(x):
+    return (min(1.0, 2 / jnp.linalg.norm(x)) * (x**2 + x)).sum()
+
+
 def with_unused_roots(x):
     roots, sizes = jnp.sqrt(x), jnp.linalg.norm(x[None], axis=1, keepdims=True)
     return (roots * sizes).sum() if x.min() > 0 else (x**3).sum()
 
 
-@pytest.mark.parametrize("program", [with_clipped_norm, with_unused_roots])
+@pytest.mark.parametrize("program", [with_clipped_norm, with_trust_ratio, with_unused_roots])
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
 def test_a_value_that_the_path_leaves_unused_adds_no_nan(program, derivative):
     inputs = jnp.array([[0.0, 0.0], [3.0, 4.0]])
@@ -410,3 +414,42 @@ def test_a_number_keeps_its_value_beside_a_narrow_array(start, dtype):
     staged = jax.jit(stagelift.convert(first_large))
     for values in jnp.array([[1, 2], [1, 9]], dtype):
         assert_same(*(list(map(float, f(values))) for f in (staged, first_large)))
+
+
+def test_the_first_trip_computes_in_the_first_dtype():
+    def program(x):
+        while x > 100:
+            x = (x + x) / 4
+        return x
+
+    assert jax.jit(stagelift.convert(program))(jnp.uint8(200)) == program(jnp.uint8(200)) == 36
+
+
+def test_a_line_search_over_a_dict_of_parameters():
+    def loss(parameters):
+        return (parameters["w"] ** 2).sum()
+
+    def program(x):
+        parameters = {"w": x}
+        for rate in (4.0, 0.25):
+            slopes = jax.grad(loss)(parameters)
+            tried = jax.tree.map(lambda w, g, rate=rate: w - rate * g, parameters, slopes)
+            if loss(tried) < loss(parameters) - 1:
+                parameters = tried
+        return jax.tree.map(lambda w: w * 2, parameters)
+
+    staged = jax.jit(stagelift.convert(program))
+    for x in jnp.array([[3.0, 1.0], [0.1, 0.0]]):
+        assert_same(staged(x), program(x))
+
+
+def test_a_number_stays_one_on_its_way_through_a_transformation():
+    def loss(w, step):
+        return (w - 3) ** 2 * 10 ** -(step // 20)
+
+    def program(w):
+        for step in range(40):
+            w = w - 0.1 * jax.grad(loss)(w, step)
+        return jax.vmap(loss, (0, None))(w[None], 20 if w > 0 else 0)
+
+    assert_same(jax.jit(stagelift.convert(program))(1.0), program(jnp.asarray(1.0)))

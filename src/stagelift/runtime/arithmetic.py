@@ -49,6 +49,9 @@ def binary(name: str, left: Any, right: Any, floats_overflow: bool = False) -> A
             "minimum", second, numbers.tensor_of(int(numbers.int_limit()).bit_length(), int)
         )
     result = apply(numbers.ARITHMETIC[name], first, second)
+    if name == "truediv" and type(right) is not numbers.Number and abs(math.frexp(right)[0]) != 0.5:
+        # Compilers multiply by the rounded reciprocal of a constant.
+        result = numbers.snapped(result, lambda whole: apply("multiply", whole, second), first)
     bounds = _result_bounds(name, numbers.bounds_of(left), numbers.bounds_of(right))
     if max(map(abs, bounds)) > numbers.limit(kind):
         if kind is int or not floats_overflow:

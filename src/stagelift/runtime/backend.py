@@ -194,6 +194,14 @@ class Backend(ABC):
         """What `tensor` holds now, as Python would read it: later writes do not reach it."""
         return tensor
 
+    def detached(self, tensor: Tensor, by_item: bool) -> Tensor:
+        """A float that leaves a tensor, by `item` or by `float`, with eager's gradient: none."""
+        return tensor
+
+    def divide(self, left: Any, right: Tensor) -> Tensor:
+        """The user's `left / right`, whose result a branch may leave unused."""
+        return left / right
+
     def distinct(self, tensor: Tensor) -> Tensor:
         """An equal tensor that is another object, if operations can hand back their operands."""
         return tensor

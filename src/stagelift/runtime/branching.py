@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from stagelift.runtime import aliasing, choices, forms, joining, layout, numbers, regions, sequences
 from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
-from stagelift.runtime.journal import ABSENT, Slot
+from stagelift.runtime.journal import ABSENT, IMMUTABLE, Slot
 from stagelift.runtime.session import (
     NoValue,
     Region,
@@ -48,6 +49,20 @@ def touch(value: T) -> T:
             session.wrapped[id(stored)] = stored
         session.journal.touch(stored)
     return value
+
+
+def made(value: Any) -> Any:
+    """Note an object that nothing else refers to as new, so that it is not carried as state."""
+    session = local.session
+    if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
+        if sys.getrefcount(value) <= _references(object()):
+            session.journal.adopt(value)
+    return value
+
+
+def _references(argument: object) -> int:
+    """A debugger, Dynamo's hook on frames or another Python adds as much here as in `made`."""
+    return sys.getrefcount(argument)
 
 
 def truth(value: Any) -> Any:
@@ -115,6 +130,21 @@ def branch(
         )
         for arm, taken_if in ((then, True), (otherwise, False))
     ]
+    return _merge(test, arms, after_loop)
+
+
+def atomically(action: Thunk, variables: regions.Variables) -> None:
+    """Run `action` so that a refusal leaves nothing of it, in Python or in the graph."""
+
+    def never(_: Tensors) -> None:
+        raise NoValue
+
+    taken, other = (Region(current().new_journal()) for _ in range(2))
+    arm = regions.Outcome(lambda _: action(), taken, variables)
+    _merge(True, [arm, regions.Outcome(never, other, variables, None)], False)
+
+
+def _merge(test: Any, arms: list[regions.Outcome], after_loop: bool) -> Any:
     merged = _join(arms, after_loop)
     sides = [
         [leaf for form, sources in merged.values() for leaf in layout.leaves(sources[i], form)]
@@ -179,7 +209,9 @@ def _emit(
             for i in wanted
         ]
 
-    if not graphs or backend.prefers_select(graphs, [specs[i] for i in wanted]):
+    if test is True:
+        results = finish(0, graphs[0]([]))
+    elif not graphs or backend.prefers_select(graphs, [specs[i] for i in wanted]):
         if_true, if_false = (
             finish(i, backend.speculate(arm.graph, test, i == 0) if arm.graph else [], True)
             for i, arm in enumerate(arms)

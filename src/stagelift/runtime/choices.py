@@ -34,6 +34,9 @@ class Choice(Staged):
         caller = sys._getframe(1)
         if name.startswith("__") or is_framework(caller) or caller.f_globals is vars(typing):
             raise Probed(name, name=name, obj=self)
+        values = [value for _, value in options_of(self)]
+        if name == "keys" and all(type(v) is dict and [*v] == [*values[0]] for v in values):
+            return values[0].keys  # as `**` and `dict` ask
         return dispatch(self, lambda value: getattr(value, name))
 
     def __setattr__(self, name: str, item: Any) -> None:
@@ -49,10 +52,10 @@ class Choice(Staged):
         return iter(list(dispatch(self, tuple)))
 
     def __copy__(self) -> Any:
-        return dispatch(self, lambda value: new(copy.copy(value), value))
+        return dispatch(self, copy.copy)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return dispatch(self, lambda value: new(copy.deepcopy(value, dict(memo)), value))
+        return dispatch(self, lambda value: copy.deepcopy(value, dict(memo)))
 
     def __repr__(self) -> str:
         return text.defer(repr, self)
@@ -75,13 +78,6 @@ def unconverted_use(choice: Any, stack: list[Location] | None = None) -> Excepti
         "give it one type on every path, or choose in converted code before the call.",
         stack,
     )
-
-
-def new(value: Any, original: Any = None) -> Any:
-    """Note `value` as made on this path, so that it merges with its like."""
-    if value is not original and (journal := current().journal) is not None:
-        journal.adopt(value)
-    return value
 
 
 def _lifted(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -128,7 +124,7 @@ def dispatch(choice: Choice, function: Callable[[Any], Any], bound_only: bool = 
     def apply(value: Any) -> Any:
         if value is UNBOUND and bound_only:
             raise choice._origin.unbound_error()
-        return function(value)
+        return branching.made(function(value))
 
     def among(options: list[tuple[Tensor, Any]]) -> Any:
         if len(options) == 1:

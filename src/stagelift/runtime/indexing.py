@@ -131,7 +131,9 @@ def _for_framework(key: Any) -> Any:
             "a slice has a bound that depends on a traced value, and so its shape would too",
             "write it as `x[i : i + size]` with a Python size, or use a mask.",
         )
-    return key.operand() if type(key) is numbers.Number else key
+    if type(key) is not numbers.Number:
+        return key
+    return (as_index(key) if key.kind is float else key).operand()
 
 
 def _check_for_numpy(array: Any, key: Any) -> None:

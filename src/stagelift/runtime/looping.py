@@ -1,7 +1,8 @@
 """Staged loops: finds the state that a loop carries, and puts the loop in the graph."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from stagelift.runtime import (
     regions,
 )
 from stagelift.runtime.backend import Body, Spec, Tensor, Tensors
-from stagelift.runtime.journal import ABSENT, UNBOUND, Slot
+from stagelift.runtime.journal import ABSENT, UNBOUND, Slot, attributes
 from stagelift.runtime.regions import FAILURE, RESULT, Need, Outcome, Variables
 from stagelift.runtime.session import NoValue, Region, both, current, here, negate, refuse, unfailed
 
@@ -63,13 +64,15 @@ class Loop:
         except _Peel:
             if self.bound is not None:
                 self.bound -= 1
-            branching.branch(
-                go,
-                lambda: self.run(self.step(), may_peel=False),
-                branching.constant(None),
-                self.variables,
-                after_loop=True,
-            )
+
+            def peeled() -> None:
+                self.run(self.step(), may_peel=False)
+
+            if go is True and current().attempts:  # If it fails, Python makes this trip again.
+                branching.atomically(peeled, self.variables)
+            else:
+                skip = branching.constant(None)
+                branching.branch(go, peeled, skip, self.variables, after_loop=True)
         else:
             self._emit(go, carried, outcome)
 
@@ -105,9 +108,12 @@ class Loop:
 
     def _settle(self, may_peel: bool) -> tuple[dict[Slot, forms.Form], Outcome]:
         """Trace the body until the state that it is given covers the state that it leaves."""
-        carried = self._first_guess()
+        carried, changed = self._first_guess(), None
         for _ in range(MAX_PASSES):
             outcome = self._trace(carried)
+            if replaced := self._outlived(carried, outcome):
+                carried |= replaced
+                continue
             joiner, changed = self._joiner(outcome), None
             for slot in [key for key in carried | outcome.forms if isinstance(key, Slot)]:
                 need = self._need_at_start(slot)
@@ -145,6 +151,29 @@ class Loop:
             f"{changed.label} is a new Python value after every trip of this staged loop",
             "carry only numbers, arrays and containers of them, or a few fixed values.",
         )
+
+    def _outlived(
+        self, carried: dict[Slot, forms.Form], outcome: Outcome
+    ) -> dict[Slot, forms.Form]:
+        """Variables whose object a trip changes and then replaces, as in `h.append(x); h = h[1:]`.
+
+        Nothing else has that object, so the loop can carry a copy, and its last change is lost.
+        """
+        found, joiner = (
+            dict[Slot, forms.Form](),
+            joining.Joiner(set(), in_loop=True, trips=self.bound),
+        )
+        for slot, after in outcome.forms.items():
+            if isinstance(slot, Slot) and slot not in carried and isinstance(after, forms.Node):
+                old = slot.get()
+                is_written = not outcome.written().isdisjoint(map(id, (old, attributes(old))))
+                if is_written and id(old) in outcome.journal.owned:
+                    with contextlib.suppress(forms.Mismatch):
+                        joined = joiner.join(forms.Same(old), after)
+                        if isinstance(joined, forms.Node):
+                            self._check_promotion(slot, forms.Same(old), joined)
+                            found[slot] = replace(joined, originals=())
+        return found
 
     def _need_at_start(self, slot: Slot) -> Need:
         if slot is current().raised:
@@ -259,10 +288,19 @@ def _replaced(before: forms.Form, after: forms.Form, joined: forms.Form) -> bool
         opened = forms.expand(before)
         assert isinstance(after, forms.Node)
         return any(map(_replaced, getattr(opened, "children", ()), after.children, joined.children))
+    if isinstance(joined, forms.Array):
+        return _is_cast(before, joined)
     if not isinstance(joined, forms.Options) or len(forms.alternatives(before)) > 1:
         return False
     data = isinstance(after, forms.Array | forms.Scalar | forms.Node)
     return data and before.value is not UNBOUND
+
+
+def _is_cast(before: forms.Form, joined: forms.Array) -> bool:
+    """Whether the first trip would compute in another dtype than Python's does."""
+    first = forms.expand(before)
+    is_firm = isinstance(first, forms.Array) and not first.spec.weak
+    return is_firm and first.spec.dtype != joined.spec.dtype  # type: ignore[union-attr]
 
 
 def _promotes(before: forms.Form, joined: forms.Form) -> bool:
@@ -270,7 +308,7 @@ def _promotes(before: forms.Form, joined: forms.Form) -> bool:
     if joined is before or type(joined) is forms.Same:
         return False
     if isinstance(joined, forms.Array):
-        return isinstance(before.value, np.ndarray | np.generic)
+        return isinstance(before.value, np.ndarray | np.generic) or _is_cast(before, joined)
     opened = forms.expand(before)
     if isinstance(joined, forms.Node):
         olds = getattr(opened, "children", [forms.Same(None)] * len(joined.children))

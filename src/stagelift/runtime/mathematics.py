@@ -46,6 +46,9 @@ def _float_function(name: str, function: str, *values: Any) -> Number:
         result = apply(function, *tensors)
     except NotImplementedError:
         raise unmapped(f"math.{name}") from None
+    if name in ("log2", "log10"):
+        power = functools.partial(apply, "power", current().scalar(float(name[3:])))
+        result = numbers.snapped(result, power, tensors[0])
     if name not in _TOTAL:
         # Python raises where the result is NaN or infinite and the arguments were not.
         defined = negate(branching.any_of(apply("isnan", tensor) for tensor in tensors))

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagelift.runtime import arithmetic, failures, tables, text
 from stagelift.runtime.backend import Spec, Tensor
-from stagelift.runtime.session import Staged, current, either, refuse
+from stagelift.runtime.session import Staged, both, current, either, refuse
 
 KINDS = (bool, int, float)
 # Arithmetic gives the later of its operands' types. NumPy's int is here because it would wrap.
@@ -325,7 +325,7 @@ def is_symbol(value: object) -> bool:
     return traced and not isinstance(value, backend.references)
 
 
-def scalar_of(tensor: Tensor) -> Number:
+def scalar_of(tensor: Tensor, by_item: bool = False) -> Number:
     """What `tensor.item()` gives eagerly."""
     session = current()
     session.has_staged = True
@@ -337,6 +337,8 @@ def scalar_of(tensor: Tensor) -> Number:
             "reduce it to a single real element first.",
         )
     bounds, tensor = session.backend.bounds(tensor), session.backend.snapshot(tensor)
+    if kind is float:
+        tensor = session.backend.detached(tensor, by_item)
     if spec.shape:
         tensor = session.backend.apply("reshape", tensor, ())
     wanted = session.scalar_spec(kind)
@@ -377,6 +379,16 @@ def to_int(number: Number, rounding: str) -> Number:
             failures.raise_if(apply("isinf", whole), error)
         overflow_if(reaches(whole, int_limit() + 1.0), int)
     return Number(current().backend.convert(whole, current().scalar_spec(int)), int, bounds)
+
+
+def snapped(estimate: Tensor, inverse: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+    """`estimate`, or the nearest whole number if that is exact: 49 / 7 must not be 7.0000005."""
+    backend = current().backend
+    whole = backend.apply("rint", estimate)
+    is_exact = both(backend.apply("equal", inverse(whole), given), backend.apply("isfinite", whole))
+    error = backend.apply("subtract", whole, estimate)
+    error = backend.apply("where", is_exact, error, current().scalar(0.0))
+    return backend.apply("add", estimate, backend.detached(error, by_item=True))
 
 
 def reaches(floats: Tensor, size: float) -> Tensor:

@@ -11,6 +11,7 @@ from stagelift.runtime import aliasing, choices, failures, forms, numbers
 from stagelift.runtime.backend import Graph, Spec, Tensor, Tensors
 from stagelift.runtime.journal import (
     ABSENT,
+    ClassSlot,
     ContentSlot,
     EntrySlot,
     Journal,
@@ -182,6 +183,6 @@ def write(slot: Slot, value: Any) -> None:
                 "or a module's attribute, which code that is not converted reads",
                 "collect the items in a plain, local list.",
             )
-    if type(value) is choices.Choice and isinstance(slot, EntrySlot):
+    if type(value) is choices.Choice and isinstance(slot, EntrySlot | ClassSlot):
         current().interpret_all = True  # Only staged code checks that an attribute is there.
     slot.set(value)

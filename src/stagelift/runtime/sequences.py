@@ -271,7 +271,7 @@ def _zipped(described: list[Cursor | None], strict: bool = False) -> Cursor | No
 def iterable(value: Any) -> Any:
     """`value`, or a stand-in to iterate over. Call before anything advances an iterator."""
     if type(value) is choices.Choice:
-        value = choices.dispatch(value, lambda option: choices.new(list(iterable(option))))
+        value = choices.dispatch(value, lambda option: list(iterable(option)))
     if isinstance(value, np.ndarray | str | dict | range | tuple):
         return value
     if streams.is_stream(value):

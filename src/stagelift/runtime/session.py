@@ -72,6 +72,7 @@ class Session:
         self.at_end: dict[Hashable, Callable[[], None]] = {}  # to call when the trace is done
         self.given: list[Any] = []  # the objects that the framework's call leads to
         self.warning_filters, self.shows_warnings = list(warnings.filters), warning_shower()
+        self.handed_on: dict[int, Any] = {}  # a number given to a transformation, by its tensor
         self.has_effects = False
         self.console = sys.stdout, sys.stderr
         # Until then, no traced value can reach a callee. A global stream needs no call to do so.

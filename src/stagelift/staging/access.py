@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -34,8 +34,8 @@ def attribute(value: Any, name: str) -> Any:
     if local.session.backend.is_traced(value):
         return _of_tensor(value, name)
     found = protocols.class_attribute(type(value), name)
-    if type(found) is choices.Choice and name not in (attributes(value) or ()):
-        return choices.dispatch(found, partial(protocols.bound_to, value))
+    if local.session.interpret_all and (layers := _uncertain_layers(value, name)):
+        return _first_bound(value, name, layers)
     if type(found) is property and type(found.fget) is FunctionType:
         if not calls.is_framework(found.fget):
             try:
@@ -58,6 +58,36 @@ def attribute(value: Any, name: str) -> Any:
             pass
         return fallback(name)
     return choices.bound(getattr(value, name))
+
+
+def _uncertain_layers(value: Any, name: str) -> list[tuple[Any, bool]]:
+    """What each namespace has for an attribute, and whether it is a class's, if that depends on
+    the path. Where one has nothing, Python looks in the next."""
+    is_class = isinstance(value, type)
+    classes = (value if is_class else type(value)).__mro__
+    layers = [(vars(base)[name], True) for base in classes if name in vars(base)]
+    has_default = layers or hasattr(type(value), "__getattr__")
+    if not is_class and has_default and name in (namespace := attributes(value) or {}):
+        layers.insert(0, (namespace[name], False))
+    is_cached = layers and type(layers[-1][0]) is cached_property
+    return layers if layers and type(layers[0][0]) is choices.Choice and not is_cached else []
+
+
+def _first_bound(value: Any, name: str, layers: list[tuple[Any, bool]]) -> Any:
+    if not layers:
+        if fallback := protocols.special(value, "__getattr__"):
+            return calls.callee(fallback)(name)
+        raise AttributeError(f"{type(value).__name__!r} object has no attribute {name!r}")
+    (stored, of_class), *rest = layers
+
+    def read(found: Any) -> Any:
+        if found is UNBOUND:
+            return _first_bound(value, name, rest)
+        bind = protocols.class_attribute(type(found), "__get__") if of_class else None
+        owner = (None, value) if isinstance(value, type) else (value, type(value))
+        return bind(found, *owner) if bind else found
+
+    return choices.dispatch(stored, read, False) if type(stored) is choices.Choice else read(stored)
 
 
 def _of_tensor(tensor: Any, name: str) -> Any:

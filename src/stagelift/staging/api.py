@@ -13,7 +13,7 @@ from stagelift.runtime.looping import LoopOptions
 from stagelift.runtime.session import Session, current, local, refuse
 from stagelift.source.collector import collector_paused
 from stagelift.source.shipping import Shipment
-from stagelift.staging import calls, hooks, native, overloading, policy
+from stagelift.staging import calls, hooks, native, overloading, policy, unconverted
 from stagelift.staging.plan import conversion_of
 
 F = TypeVar("F")
@@ -86,7 +86,8 @@ def _run(backend: Backend, recursive: bool, function: Any, arguments: Any, optio
             session.interpret_all = any(
                 map(overloading.overloads, {type(value) for value in nearby})
             )
-        return _root(function, recursive)(*arguments, **options)
+        positional, named = unconverted.taken_back((arguments, options))
+        return _root(function, recursive)(*positional, **named)
 
     questions = hooks.native_catcher, hooks.in_loop
     given = function, arguments, options

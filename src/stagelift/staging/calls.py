@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from stagelift.errors import SourceError
-from stagelift.runtime import choices, draws, effects, failures, host, numbers, text
+from stagelift.runtime import branching, choices, draws, effects, failures, host, numbers, text
 from stagelift.runtime.session import current, local
 from stagelift.source.collector import collector_paused
 from stagelift.source.limits import TooLarge
@@ -110,7 +110,7 @@ def callee(function: Any, unused: bool = False) -> Any:
     elif session.catchers or session.raised.get() is not None:
         # The arguments are evaluated after this, and may raise on some paths.
         return lambda *a, **k: failures.unless_raised(
-            lambda: protocols.made(_callee(function, unused)(*a, **k))
+            lambda: branching.made(_callee(function, unused)(*a, **k))
         )
     return _callee(function, unused)
 
@@ -215,7 +215,7 @@ def _python_values(tensor: Any, method: str, *index: Any) -> Any:
     tensor = tensor[index] if index else tensor
     if method == "tolist" and current().backend.spec(tensor).shape:
         return [_python_values(row, method) for row in protocols.iterable(tensor)]
-    return numbers.scalar_of(tensor)
+    return numbers.scalar_of(tensor, by_item=True)
 
 
 def _method(method: MethodType, unused: bool) -> Any:

@@ -5,7 +5,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from stagelift.runtime import draws, indexing, text
+from stagelift.runtime import branching, draws, indexing, text
 from stagelift.runtime.session import current, is_staged
 from stagelift.staging import (
     calls,
@@ -49,9 +49,9 @@ def _member(cls: Any, /, *arguments: Any, **options: Any) -> Any:
 
 def _construct(cls: Any, /, *arguments: Any, **options: Any) -> Any:
     if cls.__new__ is object.__new__:
-        instance = protocols.made(object.__new__(cls))
+        instance = branching.made(object.__new__(cls))
     else:
-        instance = protocols.made(calls.callee(cls.__new__)(cls, *arguments, **options))
+        instance = branching.made(calls.callee(cls.__new__)(cls, *arguments, **options))
     if issubclass(cls, draws.GENERATORS):
         draws.note_seeded(instance)
     if issubclass(type(instance), cls) and type(instance).__init__ is not object.__init__:

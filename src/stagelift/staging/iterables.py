@@ -54,7 +54,7 @@ def _is_plain(*values: Any) -> bool:
 
 
 def collect(items: Any) -> list[Any]:
-    result: list[Any] = protocols.made([])
+    result: list[Any] = branching.made([])
     visit(items, lambda item: branching.touch(result).append(item))
     return result
 
@@ -199,7 +199,7 @@ def _sorted_at_once(values: list[Any]) -> list[Any] | None:
 @overrides(list)
 def as_list(items: Any) -> Any:
     if type(items) is choices.Choice:
-        return choices.dispatch(items, lambda option: protocols.made(as_list(option)))
+        return choices.dispatch(items, as_list)
     if type(items) in (list, deque):
         return list(items)
     if type(items) is not sequences.Range:

@@ -9,6 +9,7 @@ from typing import Any
 _MODULES = {
     "builtins": "id int slice type",
     "stagelift.runtime": "plain",
+    "stagelift.runtime.branching": "made",
     "stagelift.runtime.choices": "bound",
     "stagelift.runtime.indexing": "window",
     "stagelift.runtime.operators": "as_text is_ is_not shown",
@@ -23,7 +24,7 @@ _MODULES = {
     "stagelift.staging.iterables": "collect each when",
     "stagelift.staging.plan": "Handover",
     "stagelift.staging.protocols": "and_ as_bool binary chained if_ in_ in_place iterable "
-    "made not_ not_in or_ truth unary watched",
+    "not_ not_in or_ truth unary watched",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import PurePath
@@ -22,6 +21,7 @@ from stagelift.runtime import (
     sequences,
     text,
 )
+from stagelift.runtime.backend import Backend
 from stagelift.runtime.journal import IMMUTABLE
 from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.staging import access, calls, iterables
@@ -117,11 +117,19 @@ def unary(name: str, value: Any) -> Any:
 
 def _operate(name: str, python: Callable[..., Any], *operands: Any) -> Any:
     session = local.session
-    if name == "truediv" and isinstance(operands[0], PurePath) and text.is_deferred(operands[1]):
-        return text.defer(python, *operands)
+    if session is not None and python is operator.truediv:
+        if isinstance(operands[0], PurePath) and text.is_deferred(operands[1]):
+            return text.defer(python, *operands)
+        if session.backend.is_tensor(operands[1]) and session.backend.is_traced(operands[1]):
+            python = partial(_divide, session.backend)
     if session is None or not (session.blurred or session.numpy_arrays):
         return python(*operands)
     return host_arrays.note_computed(blurring.operate(name, python, *operands), operands)
+
+
+def _divide(backend: Backend, left: Any, right: Any) -> Any:
+    """On the paths where they are numbers, the operands come back as such."""
+    return backend.divide(left, right) if backend.is_tensor(right) else left / right
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
@@ -265,7 +273,7 @@ def iterable(value: Any) -> Any:
     if session is None or not (session.sees_tensors or type(value) is sequences.Range):
         return value
     if type(value) is not Stepped and (method := in_python(value, "__iter__")):
-        value = made(method())
+        value = branching.made(method())
         if in_python(value, "__next__"):
             return Stepped(value)
     return sequences.iterable(value)
@@ -273,17 +281,3 @@ def iterable(value: Any) -> Any:
 
 def iterate(value: Any) -> Iterator[Any]:
     return iter(iterable(value))  # type: ignore[no-any-return]
-
-
-def made(value: Any) -> Any:
-    """Note an object that nothing else refers to as new, so that it is not carried as state."""
-    session = local.session
-    if session is not None and session.journal is not None and type(value) not in IMMUTABLE:
-        if sys.getrefcount(value) <= _references(object()):
-            session.journal.adopt(value)
-    return value
-
-
-def _references(argument: object) -> int:
-    """A debugger, Dynamo's hook on frames or another Python adds as much here as in `made`."""
-    return sys.getrefcount(argument)

@@ -89,6 +89,8 @@ def call_as_is(
     if owner is Owner.FRAMEWORK:
         if arguments and _is_callable_object(arguments[0]) and session.backend.transforms(function):
             arguments = api.wrap(arguments[0], True), *arguments[1:]
+        if type(function) is FunctionType and "__wrapped__" in vars(function):
+            arguments, options = _mapped((arguments, options), _handed_on)
         arguments, options = _mapped((arguments, options), _for_framework)
         result = session.backend.call(adapted(function), arguments, options)
         return host_arrays.note_method(result, function) if session.numpy_arrays else result
@@ -165,6 +167,21 @@ def _for_framework(value: Any) -> Any:
     if is_users_function(value):
         return api.convert(value)
     return adapted(value) if callable(value) and not isinstance(value, type) else value
+
+
+def _handed_on(value: Any) -> Any:
+    """`grad` and `vmap` give the arguments that they do not trace to the function as they are."""
+    if type(value) is not numbers.Number:
+        return value
+    tensor = current().backend.distinct(value.operand())
+    current().handed_on[id(tensor)] = tensor, value
+    return tensor
+
+
+def taken_back(values: Any) -> Any:
+    """The arguments of a converted function that a transformation calls, with their numbers."""
+    known = current().handed_on
+    return _mapped(values, lambda value: known.get(id(value), (value,))[-1]) if known else values
 
 
 def _is_callable_object(value: Any) -> bool:

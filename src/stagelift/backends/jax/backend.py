@@ -229,6 +229,13 @@ class JaxBackend(Backend):
         spec = self.spec(scalar)
         return self.convert(scalar, spec._replace(weak=spec.dtype != "bool"))
 
+    def detached(self, tensor: Tensor, by_item: bool) -> Tensor:
+        # Eager JAX cannot differentiate `float(x)` at all, so there a gradient differs from none.
+        return lax.stop_gradient(tensor) if by_item else tensor
+
+    def divide(self, left: Any, right: Tensor) -> Tensor:
+        return singular.divide(left, right)
+
     def distinct(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
 

@@ -74,3 +74,26 @@ def _guarded(function: Any, settings: tuple[Any, ...]) -> Callable[[Any], Any]:
         return result, change
 
     return jax.jit(guarded, inline=True)
+
+
+def divide(left: Any, right: Any) -> Any:
+    is_plain = isinstance(left, jax.Array | int | float) and not jnp.iscomplexobj(left)
+    if not (is_plain and jnp.issubdtype(right.dtype, jnp.floating)):
+        return left / right
+    return _traced_once(left, right)
+
+
+@jax.custom_jvp
+def _quotient(left: Any, right: Any) -> Any:
+    return left / right
+
+
+def _quotient_change(position: int, tangent: Any, result: Any, left: Any, right: Any) -> Any:
+    if tangent.dtype == jax.dtypes.float0:
+        return jnp.zeros_like(result)
+    slope = -result / right if position else jnp.ones_like(result) / right
+    return _scale(tangent + jnp.zeros_like(result), slope)
+
+
+_quotient.defjvps(*(functools.partial(_quotient_change, position) for position in range(2)))
+_traced_once = jax.jit(_quotient, inline=True)

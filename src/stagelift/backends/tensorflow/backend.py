@@ -125,6 +125,9 @@ class TensorFlowBackend(Backend):
     def snapshot(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, tf.Tensor) else tf.convert_to_tensor(tensor)
 
+    def detached(self, tensor: Tensor, by_item: bool) -> Tensor:
+        return tf.stop_gradient(tensor)
+
     def rejects_none(self, error: BaseException) -> bool:
         return "None values not supported" in text.without_values(str(error))
 
