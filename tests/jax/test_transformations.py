@@ -322,7 +322,7 @@ def with_clipped_norm(x):
 
 
 def with_trust_ratio(x):
-    return (min(1.0, 2 / jnp.linalg.norm(x)) * (x**2 + x)).sum()
+    return (min(1.0, 2 / (x**2).sum() ** 0.5) * (x**2 + x)).sum()
 
 
 def with_unused_roots(x):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stagelift
-from tests.torch.support import assert_agrees, compiled, decomposed, exported, in_onnx
+from tests.torch.support import agrees, assert_agrees, compiled, decomposed, exported, in_onnx
 
 WIDTH = 6
 
@@ -220,3 +220,45 @@ def test_agrees_with_eager(kind, way):
     rows = (5, 4, 9, 5) if "dynamic_shapes" in WAYS[way] else (5,) * 4
     inputs = [scale * torch.randn(n, WIDTH) for n, scale in zip(rows, (1, 0.1, 4, 0.7))]
     assert_agrees(model, *inputs, **WAYS[way])
+
+
+def test_a_loop_that_ends_when_nothing_changes():
+    @agrees([8.0, 3.0], [0.0, 1.0])
+    def _(x):
+        for step in range(9):
+            last, x = x, (x / 2).ceil()
+            if torch.allclose(last, x) and x.equal(last):
+                break
+        return x, step
+
+
+def test_a_cache_that_starts_as_none():
+    @agrees([8.0, 3.0], [0.0, 1.0], stage=exported)
+    def _(x):
+        cache = None
+        for _ in range(5):
+            cache = x[None] if cache is None else torch.cat([cache, x[None]])
+            if (x := x / 2).max() < 1:
+                break
+        return cache
+
+
+def test_data_cannot_be_replaced_in_a_branch():
+    def program(x):
+        y = x * 1
+        if x.sum() > 0:
+            y.data = x * 2
+        return y
+
+    with pytest.raises(stagelift.StagingError, match="`data`"):
+        assert_agrees(program, [1.0])
+
+
+def test_distributions_check_their_arguments_when_the_graph_runs():
+    def program(x):
+        normal = torch.distributions.Normal(x, x[0])
+        return normal.log_prob(x * 2), torch.distributions.Categorical(logits=x).entropy()
+
+    graph = assert_agrees(program, [1.0, 2.0], [3.0, -1.0], stage=exported, gradients=True)
+    with pytest.raises(RuntimeError, match="Expected parameter scale"):
+        graph(torch.tensor([-1.0, 2.0]))

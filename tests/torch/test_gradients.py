@@ -110,3 +110,25 @@ def test_a_loop_whose_test_compares_its_state():
         return size + count, limit
 
     assert_agrees(program, [1.0, 2.0, 3.0], [0.1, 0.2, 0.0], stage=exported, gradients=True)
+
+
+def equilibrium(x):
+    with torch.no_grad():
+        z = x
+        while z.abs().max() > 0.5:
+            z = z * x.sigmoid()
+    return z + x
+
+
+def scaled(x):
+    y = x * 2
+    with torch.no_grad():
+        scale = 1 / y.norm() if y.norm() > 1 else torch.tensor(1.0)
+        larger = y if y.sum() > 0 else y * 3
+    return y * scale + larger
+
+
+@pytest.mark.parametrize("stage", [exported, compiled])
+@pytest.mark.parametrize("program", [equilibrium, scaled])
+def test_staged_code_inside_no_grad(program, stage):
+    assert_agrees(program, LARGE, SMALL, stage=stage, gradients=True)

@@ -198,9 +198,9 @@ class Backend(ABC):
         """A float that leaves a tensor, by `item` or by `float`, with eager's gradient: none."""
         return tensor
 
-    def divide(self, left: Any, right: Tensor) -> Tensor:
-        """The user's `left / right`, whose result a branch may leave unused."""
-        return left / right
+    def steep(self, python: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        """The user's `/`, or `**` by a float: its slope may be infinite, and its result unused."""
+        return python(left, right)
 
     def distinct(self, tensor: Tensor) -> Tensor:
         """An equal tensor that is another object, if operations can hand back their operands."""

@@ -55,7 +55,13 @@ class Choice(Staged):
         return dispatch(self, copy.copy)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return dispatch(self, lambda value: copy.deepcopy(value, dict(memo)))
+        def copied(value: Any) -> Any:
+            result = copy.deepcopy(value, dict(memo))
+            if result is not value and (journal := current().journal) is not None:
+                journal.adopt(result)  # A framework may keep the memo, and so hide that it is new.
+            return result
+
+        return dispatch(self, copied)
 
     def __repr__(self) -> str:
         return text.defer(repr, self)

@@ -152,15 +152,16 @@ def is_fault(error: BaseException) -> bool:
         return True
     if current().backend.tracing_fault(error):
         return True
-    last = error.__traceback__
+    last, caller = error.__traceback__, None
     while last is not None and last.tb_next is not None:
-        last = last.tb_next
+        last, caller = last.tb_next, last.tb_frame
     if last is None:
         return False
     frame = last.tb_frame
     if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
         return False  # A value is None on some paths, which no input may take.
-    if is_framework(frame):
+    is_converted = caller is not None and is_own(caller) and caller.f_code.co_name == "leaf"
+    if is_framework(frame) and not is_converted:
         return not current().backend.rejects_none(error)
     if dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Joiner:
     loose: bool = False  # let arrays of different shapes be options
     in_loop: bool = False
     trips: int | None = None
+    stacks: bool = False  # the items of a list, which cannot differ in size
 
     def join(self, first: forms.Form, second: forms.Form) -> forms.Form:
         if second is forms.NOTHING or (type(second) is forms.Same and second.value is ABSENT):
@@ -94,7 +95,7 @@ class Joiner:
         ]
         spec = session.backend.common_spec(*specs)
         promoted = isinstance(a, forms.Scalar) or isinstance(b, forms.Scalar)
-        if spec is None and not (promoted or self.loose):
+        if spec is None and not (promoted or self.loose or self.stacks):
             spec = session.backend.stretched(specs[0], specs[1], self.in_loop, self.trips)
         if spec is None:
             if promoted or self.loose:
@@ -146,7 +147,7 @@ class Joiner:
         if mine or theirs:
             element: forms.Form = forms.NOTHING
             for form in mine + theirs:
-                element = self.join(element, form)
+                element = replace(self, stacks=True).join(element, form)
             old = a.children[-1] if len(mine) == 1 else None
             growth = old.growth if isinstance(old, forms.Run) else 0
             if forms.has_list_tensors():

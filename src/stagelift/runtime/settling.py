@@ -86,6 +86,8 @@ class Settler:
         if self.strict and len(options) > 1 and {type(v) for _, v in options} in ({list}, {dict}):
             copy = functools.partial(_copy_like, options[0][1])
             return self.settle(choices.dispatch(choice, copy), label)
+        if self.strict and len(valued) == len(options) == 2 and _can_stretch(*valued):
+            return choices.dispatch(choice, lambda value: value)
         if len(valued) > 1 and origin.after_loop:  # A number that only no trip at all leaves.
             valued = [pair for pair in valued if not numbers.kind_of(pair[1])] or valued
         if len(valued) != 1:
@@ -114,6 +116,13 @@ def _common_scalar(values: list[Any]) -> Spec | None:
     for spec in others:
         common = common and current().backend.common_spec(common, spec)
     return common if common and not common.shape else None
+
+
+def _can_stretch(*options: tuple[Any, Any]) -> bool:
+    """Whether two arrays fit one output whose size is known only when the graph runs."""
+    backend = current().backend
+    specs = [backend.spec(value) for _, value in options if backend.is_tensor(value)]
+    return len(specs) == 2 and backend.stretched(specs[0], specs[1], False, None) is not None
 
 
 def _copy_like(first: Any, value: Any) -> Any:

@@ -139,7 +139,8 @@ def _check_native_field(value: Any, name: str, field: Any) -> None:
     if session is None or session.journal is None or id(value) in session.journal.born:
         return
     is_slot = type(field) is MemberDescriptorType and "__slots__" in vars(field.__objclass__)
-    harmless = isinstance(value, BaseException | FunctionType) or session.backend.is_tensor(value)
+    is_flag = session.backend.is_tensor(value) and name != "data"
+    harmless = isinstance(value, BaseException | FunctionType) or is_flag
     if not (is_slot or harmless):
         raise refuse(
             f"`{name}` of a {type(value).__name__} from outside a staged region is set inside "

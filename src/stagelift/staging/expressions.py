@@ -155,7 +155,7 @@ class Rewriter:
         while type(chain[-1].left) is ast.BinOp:
             chain.append(chain[-1].left)
         result = self.visit(chain[-1].left)
-        watched = any(type(n.op) in _DIVISIONS and type(n.right) is not ast.Constant for n in chain)
+        watched = any(map(_may_be_singular, chain))
         watched |= any(map(_may_call_numpy, (chain[-1].left, *(link.right for link in chain))))
         for link in reversed(chain):
             right = self.visit(link.right)
@@ -445,6 +445,14 @@ class Rewriter:
             body = hook("each", clause.iter, self.drawn(clause.iter, alone), step)
         self._thunks -= 1
         return hook("Visitor", node, function_of([_EMIT], body))
+
+
+def _may_be_singular(node: ast.BinOp) -> bool:
+    """Whether it may divide by zero, or take a root."""
+    if type(node.op) is ast.Pow:
+        constant = node.right.operand if type(node.right) is ast.UnaryOp else node.right
+        return type(getattr(constant, "value", None)) is float
+    return type(node.op) in _DIVISIONS and type(node.right) is not ast.Constant
 
 
 def _may_call_numpy(node: ast.AST) -> bool:

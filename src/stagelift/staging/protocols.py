@@ -21,7 +21,6 @@ from stagelift.runtime import (
     sequences,
     text,
 )
-from stagelift.runtime.backend import Backend
 from stagelift.runtime.journal import IMMUTABLE
 from stagelift.runtime.session import Staged, current, is_staged, local
 from stagelift.staging import access, calls, iterables
@@ -117,19 +116,16 @@ def unary(name: str, value: Any) -> Any:
 
 def _operate(name: str, python: Callable[..., Any], *operands: Any) -> Any:
     session = local.session
-    if session is not None and python is operator.truediv:
-        if isinstance(operands[0], PurePath) and text.is_deferred(operands[1]):
-            return text.defer(python, *operands)
-        if session.backend.is_tensor(operands[1]) and session.backend.is_traced(operands[1]):
-            python = partial(_divide, session.backend)
+    if session is not None and session.sees_tensors and name in ("truediv", "pow"):
+        left, right = operands
+        if isinstance(left, PurePath) and text.is_deferred(right):
+            return text.defer(python, left, right)
+        is_root = python is operator.pow and type(right) is float
+        if is_root or (python is operator.truediv and type(right) not in IMMUTABLE):
+            python = partial(session.backend.steep, python)
     if session is None or not (session.blurred or session.numpy_arrays):
         return python(*operands)
     return host_arrays.note_computed(blurring.operate(name, python, *operands), operands)
-
-
-def _divide(backend: Backend, left: Any, right: Any) -> Any:
-    """On the paths where they are numbers, the operands come back as such."""
-    return backend.divide(left, right) if backend.is_tensor(right) else left / right
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
@@ -164,7 +160,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
 
 
 def watched(name: str, left: Any, right: Any) -> Any:
-    """An operator in native code that may divide numbers by zero, or give a NumPy array."""
+    """An operator in native code that may divide by zero, take a root or give a NumPy array."""
     if type(left) is str and name == "mod":
         return operators.modulo(left, right)
     return _operate(name, getattr(operator, f"__{name}__"), left, right)

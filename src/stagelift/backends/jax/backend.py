@@ -233,8 +233,8 @@ class JaxBackend(Backend):
         # Eager JAX cannot differentiate `float(x)` at all, so there a gradient differs from none.
         return lax.stop_gradient(tensor) if by_item else tensor
 
-    def divide(self, left: Any, right: Tensor) -> Tensor:
-        return singular.divide(left, right)
+    def steep(self, python: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        return singular.call(python, left, right)
 
     def distinct(self, tensor: Tensor) -> Tensor:
         return tensor.copy()

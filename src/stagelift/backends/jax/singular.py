@@ -6,21 +6,24 @@ gives it a cotangent of 0, which must not meet the infinite slope and become NaN
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
 
 from stagelift.backends.jax import private
 from stagelift.backends.jax.loop_rewrite import vary, varying
 
-_ELEMENTWISE = frozenset({jnp.sqrt, jnp.cbrt, jnp.log, jnp.log2, jnp.log10, jnp.log1p, jnp.exp})
+_ELEMENTWISE = {jnp.sqrt, jnp.cbrt, jnp.log, jnp.log2, jnp.log10, jnp.log1p, jnp.exp}
 _ELEMENTWISE |= {jnp.arcsin, jnp.arccos, jnp.arctanh, jnp.arccosh, lax.sqrt, lax.rsqrt, lax.log}
-_REDUCTIONS = frozenset({jnp.linalg.norm, jnp.linalg.vector_norm, jnp.std})
-_BY_ID = {id(function) for function in _ELEMENTWISE | _REDUCTIONS}
+_BINARY = {operator.truediv, operator.pow, jnp.divide, jnp.hypot, jnp.arctan2}
+_REDUCTIONS = {jnp.linalg.norm, jnp.linalg.vector_norm, jnp.std}
+_OPERANDS = {id(f): 1 + (f in _BINARY) for f in _ELEMENTWISE | _BINARY | _REDUCTIONS}
 
 _scale_p = private.Primitive("stagelift_scale")  # a tangent times a slope
 
@@ -46,54 +49,52 @@ private.batch_in_front(_scale_p)
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Any:
     """`function(*arguments, **options)`, with a gradient of 0 where nothing uses the result."""
-    x = arguments[0] if arguments and id(function) in _BY_ID else None
-    if not isinstance(x, jax.core.Tracer) or not jnp.issubdtype(x.dtype, jnp.floating):
+    count = _OPERANDS.get(id(function), 0)
+    operands, settings = arguments[:count], tuple[Any, ...]()
+    if not any(map(_is_traced_float, operands)) or not all(map(_is_real, operands)):
         return function(*arguments, **options)
-    settings: tuple[Any, ...] = ()
-    if arguments[1:] or options:
+    if len(arguments) != count or options:
         named = inspect.signature(function).bind(*arguments, **options).arguments
-        settings = tuple(named.items())[1:]
-    if not all(isinstance(value, int | float | str | tuple | None) for _, value in settings):
+        settings = tuple(named.items())[count:]
+    is_static = all(isinstance(value, int | float | str | tuple | None) for _, value in settings)
+    if len(operands) < count or not is_static:
         return function(*arguments, **options)
-    return _guarded(function, settings)(x)
+    return _guarded(function, settings)(*operands)
+
+
+def _is_traced_float(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, jax.Array | int | float) and not jnp.iscomplexobj(value)
 
 
 @functools.lru_cache(maxsize=256)
-def _guarded(function: Any, settings: tuple[Any, ...]) -> Callable[[Any], Any]:
-    """Each element of the operand bears on one of the result, so one slope for each will do."""
+def _guarded(function: Any, settings: tuple[Any, ...]) -> Callable[..., Any]:
+    """Each element of an operand bears on one of the result, so one slope for each will do."""
     options = dict(settings)
-    plain = functools.partial(function, **options)
-    guarded: Any = jax.custom_jvp(lambda x: plain(x))
 
-    @guarded.defjvp  # type: ignore[untyped-decorator]
-    def _(primals: Any, tangents: Any) -> Any:
-        result, pull_back = jax.vjp(plain, *primals)
-        change = _scale(*tangents, *pull_back(jnp.ones_like(result)))
+    def plain(*operands: Any) -> Any:
+        return function(*operands, **options)
+
+    def change(operands: Any, position: int, tangent: Any) -> Any:
+        def of_one(operand: Any) -> Any:
+            return plain(*operands[:position], operand, *operands[position + 1 :])
+
+        x = operands[position]
         if function in _REDUCTIONS:
-            change = change.sum(options.get("axis"), keepdims=options.get("keepdims", False))
-        return result, change
+            each = _scale(tangent, jax.grad(lambda x: of_one(x).sum())(x))
+            return each.sum(options.get("axis"), keepdims=options.get("keepdims", False))
+        _, slope = jax.jvp(of_one, (x,), (jnp.ones_like(x),))
+        return _scale(jnp.broadcast_to(tangent, slope.shape).astype(slope.dtype), slope)
 
+    def rule(operands: Any, tangents: Any) -> Any:
+        result = plain(*operands)
+        moving = [(i, t) for i, t in enumerate(tangents) if type(t) is not SymbolicZero]
+        changes = [change(operands, *pair) for pair in moving] or [jnp.zeros_like(result)]
+        return result, functools.reduce(operator.add, changes)
+
+    guarded = jax.custom_jvp(plain)
+    guarded.defjvp(rule, symbolic_zeros=True)
     return jax.jit(guarded, inline=True)
-
-
-def divide(left: Any, right: Any) -> Any:
-    is_plain = isinstance(left, jax.Array | int | float) and not jnp.iscomplexobj(left)
-    if not (is_plain and jnp.issubdtype(right.dtype, jnp.floating)):
-        return left / right
-    return _traced_once(left, right)
-
-
-@jax.custom_jvp
-def _quotient(left: Any, right: Any) -> Any:
-    return left / right
-
-
-def _quotient_change(position: int, tangent: Any, result: Any, left: Any, right: Any) -> Any:
-    if tangent.dtype == jax.dtypes.float0:
-        return jnp.zeros_like(result)
-    slope = -result / right if position else jnp.ones_like(result) / right
-    return _scale(tangent + jnp.zeros_like(result), slope)
-
-
-_quotient.defjvps(*(functools.partial(_quotient_change, position) for position in range(2)))
-_traced_once = jax.jit(_quotient, inline=True)

@@ -43,12 +43,12 @@ def detach_operands(editor: Editor, region: Region) -> None:
     editor.at(region.first)
     for node in filter(is_float, region.captured()):
         if editor.for_onnx or node in editor.may_need_grad:
-            region.substitute(node, _detached(editor, node))
+            region.substitute(node, detached(editor, node))
     for node in filter(is_float, region.carried()):
-        node.update_arg(1, _detached(editor, node.args[1]))
+        node.update_arg(1, detached(editor, node.args[1]))
 
 
-def _detached(editor: Editor, node: fx.Node) -> fx.Node:
+def detached(editor: Editor, node: fx.Node) -> fx.Node:
     if editor.for_onnx or value(node).is_complex():
         return editor.call(aten.detach.default, node)
     return editor.constant(node)
@@ -221,9 +221,9 @@ def detach_constant_results(editor: Editor, region: Region) -> None:
     for join in markers.following(region.end):
         if is_float(join) and join not in editor.may_need_grad:
             users = list(join.users)
-            detached = _detached(editor.at(markers.after(join)), join)
+            constant = detached(editor.at(markers.after(join)), join)
             for user in users:
-                user.replace_input_with(join, detached)
+                user.replace_input_with(join, constant)
 
 
 def sink_singular(editor: Editor, region: Region) -> None:

@@ -11,6 +11,7 @@ from stagelift.backends.torch import (
     gradients,
     isolating,
     markers,
+    no_grad,
     private,
     selecting,
     tuning,
@@ -33,7 +34,9 @@ def lower(
     aliases.synchronise(editor)
     cleaning.remove_copies(editor)
     if not editor.for_onnx:
+        untracked = no_grad.dissolve(editor)
         gradients.find_dependents(editor, stands_alone)
+        no_grad.detach_inputs(editor, untracked)
         gradients.check_custom_functions(editor)
         if stands_alone:
             gradients.cut_at_numbers(editor)

@@ -20,9 +20,11 @@ _classes: "weakref.WeakValueDictionary[Any, type]" = weakref.WeakValueDictionary
 
 
 def converts(function: FunctionType) -> bool:
-    """Whether a function of PyTorch's own may call the user's modules or hooks."""
+    """Whether a function of PyTorch's own may call the user's modules or hooks, or branch."""
     name = function.__qualname__
     runs = name.endswith(("forward", "_block")) or name.startswith("Module.")
+    if str(function.__module__).startswith("torch.distributions."):  # They check their arguments.
+        return True
     return function in _SUBSCRIPTS or (runs and name.startswith(_CALLS_MODULES))
 
 

@@ -96,6 +96,14 @@ def _joined(name: str, function: Any, arguments: Sequence[Any], options: dict[st
     return rows if name == "stack" else rows.flatten(axis, axis + 1)
 
 
+def _all_alike(name: str, first: Tensor, second: Tensor, *rest: Any, **options: Any) -> Any:
+    """`torch.equal` and `allclose`, which give a Python bool."""
+    if name == "equal" and first.shape != second.shape:
+        return False
+    alike = first == second if name == "equal" else first.isclose(second, *rest, **options)
+    return numbers.scalar_of(alike.all())
+
+
 def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if current().interpret_all and any(map(sequences.has_segment, (*arguments, *options.values()))):
@@ -108,9 +116,13 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
             made = as_tensor(arguments[0]).detach()
             typed = options.get("dtype") or arguments[1:] or name in ("new_tensor", "scalar_tensor")
             return made.to(empty.device, empty.dtype if typed else made.dtype)
+    receiver = getattr(function, "__self__", None)
+    given = (receiver, *arguments) if isinstance(receiver, torch.Tensor) else tuple(arguments)
+    if name in ("equal", "allclose") and any(map(current().backend.is_traced, given)):
+        return _all_alike(name, *given, **options)
     if name in _BY_POSITION:
         arguments = replaced(arguments, _as_symbol)
-        skip = not isinstance(getattr(function, "__self__", None), torch.Tensor)
+        skip = not isinstance(receiver, torch.Tensor)
         arguments = (*arguments[:skip], *map(subscripts.as_symbol, arguments[skip:]))
     if name == "_check" and (_has(arguments, Operand) or recording.current().depth):
         holds = branching.truth(replaced(arguments[0], numbers.from_test))
@@ -125,8 +137,9 @@ def call(function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> An
             like = call(function, (first, kind(), *rest), options)
             return fill.tensor.to(like.device, like.dtype).expand_as(like).clone()
         arguments = first, fill, *rest
-    given = getattr(function, "__self__", None), *arguments
-    tensor = next((value for value in given if isinstance(value, torch.Tensor)), None)
+    tensor = next(
+        (value for value in (receiver, *arguments) if isinstance(value, torch.Tensor)), None
+    )
     if tensor is not None:
         form = functools.partial(beside, other=tensor)
         try:
