@@ -249,3 +249,12 @@ def test_a_loop_that_draws_from_its_own_generator(agrees):
         for a in first:
             pairs.append(a - 2 * next(first))
         return pairs, [a - 2 * next(second) for a in second]
+
+
+def test_a_generator_expression_reads_its_source_before_later_arguments(agrees):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        items = [x]
+        if x > 0:
+            x = sum((2 * item for item in items), (items := [5.0])[0])
+        return x

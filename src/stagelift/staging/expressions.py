@@ -25,7 +25,7 @@ from stagelift.staging.trees import (
     suspends,
 )
 
-_EMIT, _ITEM = "sl_emit__", "sl_item__"
+_EMIT, _ITEM, _SOURCE = "sl_emit__", "sl_item__", "sl_source__"
 _READS_FRAME = frozenset({"super", "locals", "globals", "vars", "dir", "eval", "exec"})
 # A graph may know these only when it runs.
 _ON_KIND = frozenset({"shape", "get_shape", "ndim", "__class__"})
@@ -425,7 +425,12 @@ class Rewriter:
 
     def visitor(self, node: Any, to_the_end: bool = False) -> ast.expr:
         """A comprehension as a function that gives each item to a callback, until it says stop."""
-        place = at(node)
+        place, first = at(node), node.generators[0]
+
+        def source(clause: ast.comprehension) -> ast.expr:
+            return self.drawn(clause.iter, to_the_end and not is_named_twice(clause.iter, node))  # type: ignore[no-any-return]
+
+        at_once = source(first)  # as Python evaluates it, before the call's other arguments
         self._thunks += 1
         body: ast.expr = ast.Call(
             ast.Name(_EMIT, LOAD, **place), [self.visit(node.elt)], [], **place
@@ -441,10 +446,11 @@ class Rewriter:
                 step = function_of(
                     [_ITEM], ast.Subscript(once, ast.Constant(0, **place), LOAD, **place)
                 )
-            alone = to_the_end and not is_named_twice(clause.iter, node)
-            body = hook("each", clause.iter, self.drawn(clause.iter, alone), step)
+            items = ast.Name(_SOURCE, LOAD, **place) if clause is first else source(clause)
+            body = hook("each", clause.iter, items, step)
         self._thunks -= 1
-        return hook("Visitor", node, function_of([_EMIT], body))
+        visitor = hook("Visitor", node, function_of([_EMIT], body))
+        return ast.Call(function_of([_SOURCE], visitor), [at_once], [], **place)
 
 
 def _may_be_singular(node: ast.BinOp) -> bool:
