@@ -19,7 +19,12 @@ EDITS = [c for c in CASES if c.values[0] == "miss" and not c.id.startswith(SEE_T
 def jitted(function):
     """The cases compute on Python values, so an array is added for `jit` to compile with."""
     compiled = stagelift.jit(lambda zero, /, *args, **kwargs: function(*args, **kwargs))
-    return functools.wraps(function)(lambda *a, **k: compiled(jnp.zeros(()), *a, **k))
+
+    def call(*args, **kwargs):
+        result = compiled(jnp.zeros(()), *args, **kwargs)
+        return result.item() if getattr(result, "weak_type", False) else result  # a promoted number
+
+    return functools.wraps(function)(call)
 
 
 @pytest.mark.slow

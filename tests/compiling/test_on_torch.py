@@ -80,15 +80,16 @@ def test_a_jitted_module_is_a_module():
 def test_training_agrees_with_eager_and_compiles_once(builds, looks):
     def train(model):
         torch.manual_seed(0)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)  # A larger step diverges.
         for sign in (1, -1, 1):
             optimizer.zero_grad()
             model(sign * torch.rand(4, 2)).square().sum().backward()
             optimizer.step()
         return model.state_dict(), model.last
 
+    torch.manual_seed(0)
     model = Model()
-    assert_close(train(jit(copy.deepcopy(model))), train(model), atol=1e-3, rtol=1e-3)
+    assert_close(train(jit(copy.deepcopy(model))), train(model), atol=1e-4, rtol=1e-4)
     assert len(builds) == 1 and len(looks) <= 2
 
 

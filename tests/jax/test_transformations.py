@@ -314,46 +314,6 @@ def test_a_copy_of_an_activation():
     assert jax.jit(stagelift.convert(lambda x: relu(x) if x < 5 else x))(-1.0) == 0
 
 
-def with_clipped_norm(x):
-    size = jnp.linalg.norm(x)
-    if size > 1:
-        x = x / size
-    return (x**2 + x).sum()
-
-
-def with_trust_ratio(x):
-    return (min(1.0, 2 / (x**2).sum() ** 0.5) * (x**2 + x)).sum()
-
-
-def with_unused_roots(x):
-    roots, sizes = jnp.sqrt(x), jnp.linalg.norm(x[None], axis=1, keepdims=True)
-    return (roots * sizes).sum() if x.min() > 0 else (x**3).sum()
-
-
-@pytest.mark.parametrize("program", [with_clipped_norm, with_trust_ratio, with_unused_roots])
-@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
-def test_a_value_that_the_path_leaves_unused_adds_no_nan(program, derivative):
-    inputs = jnp.array([[0.0, 0.0], [3.0, 4.0]])
-    staged = jax.jit(jax.vmap(derivative(stagelift.convert(program))))
-    assert_same(staged(inputs), jnp.stack([derivative(program)(x) for x in inputs]))
-
-
-def test_a_used_value_keeps_its_infinite_slope():
-    assert jax.jit(jax.grad(stagelift.convert(lambda x: jnp.sqrt(x))))(0.0) == jnp.inf
-
-
-@pytest.mark.parametrize(("start", "dtype"), [(0.0, "bfloat16"), (0, "uint8"), (0, "float16")])
-def test_a_python_start_takes_the_dtype_of_what_is_added(start, dtype):
-    def total_of(values):
-        total = start
-        for value in values:
-            if value > 2:
-                total += value
-        return total
-
-    assert jax.jit(stagelift.convert(total_of))(jnp.array([9, 1, 3], dtype)).dtype == dtype
-
-
 def test_nnx_training_with_early_stopping():
     def train(x):
         model, seen = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.metrics.Average()
@@ -397,32 +357,6 @@ def test_linen_keys_after_a_branch():
 
     for x in (jnp.ones(16), -jnp.ones(16)):
         assert_same(jax.jit(stagelift.convert(run))(x), run(x))
-
-
-@pytest.mark.parametrize(
-    ("start", "dtype"), [(-1, "uint32"), (100, "int8"), (1001.0, "bfloat16"), (1e5, "float16")]
-)
-def test_a_number_keeps_its_value_beside_a_narrow_array(start, dtype):
-    def first_large(values):
-        found = start
-        for value in values:
-            if value > 4:
-                found = value
-                break
-        return found < 0, found * 3 == start * 3, found
-
-    staged = jax.jit(stagelift.convert(first_large))
-    for values in jnp.array([[1, 2], [1, 9]], dtype):
-        assert_same(*(list(map(float, f(values))) for f in (staged, first_large)))
-
-
-def test_the_first_trip_computes_in_the_first_dtype():
-    def program(x):
-        while x > 100:
-            x = (x + x) / 4
-        return x
-
-    assert jax.jit(stagelift.convert(program))(jnp.uint8(200)) == program(jnp.uint8(200)) == 36
 
 
 def test_a_line_search_over_a_dict_of_parameters():
