@@ -229,3 +229,15 @@ def test_an_object_prints_as_it_was(agrees, host):
         state.seen.append(2)
         state.step = 1
         return x
+
+
+@pytest.mark.parametrize("kind", [TypeError, IndexError, NameError, RuntimeError])
+def test_any_error_may_show_a_traced_value(agrees, kind):
+    @agrees(1.0, -1.0)
+    def _(xp, x):
+        try:
+            if x < 0:
+                raise kind(f"{float(x)} is negative")
+        except kind:
+            x = x * 10
+        return x

@@ -1,6 +1,7 @@
 """Python numbers that depend on traced values keep Python's meaning."""
 
 import collections
+import dataclasses
 import enum
 import math
 
@@ -146,3 +147,16 @@ def test_a_cost_that_started_as_infinity_is_an_index(agrees):
         if n < 2:
             cost = int(n)
         return xp.stack([n, n * 5])[cost if cost != math.inf else -1]
+
+
+def test_a_number_in_a_dataclass_is_compared_in_a_loop(agrees):
+    box = dataclasses.make_dataclass("Box", ["size"])
+
+    @agrees(3, 0)
+    def _(xp, n):
+        small = 0
+        for _ in range(n):
+            size = -int(n)
+            if box(size).size < 1:
+                small += 1
+        return small

@@ -126,12 +126,12 @@ def translate(error: BaseException) -> BaseException:
     if type(error) is choices.Probed:
         return choices.unconverted_use(error.obj, stack_of(error))
     names_stand_in = (
-        type(error) is TypeError and current().has_staged and _STAND_IN.search(str(error))
+        type(error) is TypeError and current().has_staged and _STAND_IN.search(text.words_of(error))
     )
     if not (names_stand_in or current().backend.tracing_fault(error)):
         return error
     stack = stack_of(error)
-    complaint = next(iter(str(error).strip().splitlines()), "")
+    complaint = next(iter(text.words_of(error).strip().splitlines()), "")
     cause = f"a traced value reached code that needs its content ({complaint})"
     remedy = (
         "use the framework's own operation, keep shapes and slice bounds independent of data, or "
@@ -158,7 +158,7 @@ def is_fault(error: BaseException) -> bool:
     if last is None:
         return False
     frame = last.tb_frame
-    if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
+    if isinstance(error, TypeError | AttributeError) and "NoneType" in text.words_of(error):
         return False  # A value is None on some paths, which no input may take.
     is_converted = caller is not None and is_own(caller) and caller.f_code.co_name == "leaf"
     if is_framework(frame) and not is_converted:
@@ -183,7 +183,7 @@ def deferring() -> Iterator[None]:
         raise
     except BaseException as error:
         session = current()
-        if type(error) is NameError and "free variable" in str(error):
+        if type(error) is NameError and "free variable" in text.words_of(error):
             # To the arm of a conditional expression, the function's own variable is a free one.
             error = UnboundLocalError(*error.args).with_traceback(error.__traceback__)
         if is_fault(error):
@@ -264,7 +264,7 @@ class Report:
 
 
 def message_of(raised: containers.Raised) -> str:
-    return _worded(raised, text.without_values(str(raised.error)))
+    return _worded(raised, text.words_of(raised.error))
 
 
 def _said(error: BaseException) -> str:

@@ -106,3 +106,8 @@ def split(value: str, finish: bool) -> Parts:
 
 def without_values(value: str) -> str:
     return _PLACEHOLDER.sub("<traced value>", str.__str__(value))
+
+
+def words_of(error: BaseException) -> str:
+    """An error's message as plain text, which may be searched though it shows traced values."""
+    return without_values(str(error))

@@ -13,7 +13,7 @@ from typing import Any
 
 from stagelift.analysis.cfg import Step
 from stagelift.errors import Location
-from stagelift.runtime import branching, containers, failures, numbers, regions
+from stagelift.runtime import branching, containers, failures, numbers, regions, text
 from stagelift.runtime.journal import ABSENT, UNBOUND, CellSlot, EntrySlot, Slot
 from stagelift.runtime.looping import LoopVariables
 from stagelift.runtime.regions import Need
@@ -81,7 +81,7 @@ class Frame(Positioned):
         except Exception as error:
             # To the leaf, the function's own variable is a free one.
             own = isinstance(error, NameError) and error.name in plan.locals
-            if own and "free variable" in str(error):
+            if own and "free variable" in text.words_of(error):
                 message = f"cannot access local variable {error.name!r} where it has no value"  # type: ignore[attr-defined]
                 unbound = UnboundLocalError(message).with_traceback(error.__traceback__)
                 unbound.__suppress_context__ = True

@@ -14,6 +14,7 @@ import numpy as np
 
 from stagelift.runtime import (
     blurring,
+    boundary,
     branching,
     choices,
     containers,
@@ -276,7 +277,7 @@ def _prepare_for_writes(function: Any, given: tuple[Any, ...], owner: Owner) -> 
         given += tuple(value for one in called for value in _watch_variables(one))
         if is_python or called:
             # What a traced tensor holds is the framework's, which changes it while tracing.
-            holders = (v for v in given if not (callable(v) or session.backend.is_tensor(v)))
+            holders = (v for v in given if not (callable(v) or boundary.is_tensor(v)))
             given += tuple(child for holder in holders for child in host.inside(holder))
     for value in given:
         if type(value) in IMMUTABLE or isinstance(value, Staged | type | type(np) | FunctionType):

@@ -22,7 +22,7 @@ from stagelift.backends.jax import (
 from stagelift.backends.jax.gate import gated
 from stagelift.backends.jax.loop import repeat, while_loop
 from stagelift.backends.jax.loop_rewrite import replay
-from stagelift.runtime import host_arrays
+from stagelift.runtime import host_arrays, text
 from stagelift.runtime.backend import Backend, Body, Graph, Parts, Spec, Tensor, Tensors
 from stagelift.source.modules import package_of
 
@@ -221,8 +221,8 @@ class JaxBackend(Backend):
             return isinstance(error.__cause__, _FAULTS)
         return isinstance(error, _FAULTS) or (
             isinstance(error, TypeError | IndexError)
-            and "Tracer" in str(error)
-            and "NoneType" not in str(error)
+            and "Tracer" in text.words_of(error)
+            and "NoneType" not in text.words_of(error)
         )
 
     def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:

@@ -106,7 +106,7 @@ class TensorFlowBackend(Backend):
     def tracing_fault(self, error: BaseException) -> bool:
         if not isinstance(error, TypeError | AttributeError | NotImplementedError | ValueError):
             return False
-        said = text.without_values(str(error))
+        said = text.words_of(error)
         return isinstance(error, _FAULTS) or any(words in said for words in _COMPLAINTS)
 
     def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
@@ -129,7 +129,7 @@ class TensorFlowBackend(Backend):
         return tf.stop_gradient(tensor)
 
     def rejects_none(self, error: BaseException) -> bool:
-        return "None values not supported" in text.without_values(str(error))
+        return "None values not supported" in text.words_of(error)
 
     def storage(self, value: Any) -> Any:
         wrapped = type(value) in (private.ListWrapper, private.DictWrapper)

@@ -23,7 +23,7 @@ from stagelift.backends.torch import (
 )
 from stagelift.backends.torch.gradients import is_random
 from stagelift.backends.torch.updates import Updates
-from stagelift.runtime import failures
+from stagelift.runtime import failures, text
 from stagelift.runtime.backend import Backend, Graph, Parts, Spec, Tensor, Tensors
 from stagelift.runtime.session import current, local, refuse
 
@@ -184,7 +184,7 @@ class TorchBackend(Backend):
 
     def tracing_fault(self, error: BaseException) -> bool:
         return isinstance(error, private.DATA_DEPENDENT) or (
-            isinstance(error, RuntimeError) and ".numpy() is not supported" in str(error)
+            isinstance(error, RuntimeError) and ".numpy() is not supported" in text.words_of(error)
         )
 
     def as_operand(self, scalar: Tensor, other: Tensor | None) -> Tensor:
