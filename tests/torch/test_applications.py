@@ -256,7 +256,7 @@ def test_data_cannot_be_replaced_in_a_branch():
 
 def test_distributions_check_their_arguments_when_the_graph_runs():
     def program(x):
-        normal = torch.distributions.Normal(x, x[0])
+        normal = torch.distributions.Normal(x, x[0], validate_args=True)  # Dynamo turns it off.
         return normal.log_prob(x * 2), torch.distributions.Categorical(logits=x).entropy()
 
     graph = assert_agrees(program, [1.0, 2.0], [3.0, -1.0], stage=exported, gradients=True)
