@@ -20,7 +20,7 @@ def with_trust_ratio(x):
 
 
 def with_unused_roots(x):
-    roots, sizes = jnp.sqrt(x), jnp.linalg.norm(x[None], axis=1, keepdims=True)
+    roots, sizes = jnp.sqrt(x), jnp.linalg.norm(x, axis=0, keepdims=True)
     return (roots * sizes).sum() if x.min() > 0 else (x**3).sum()
 
 

@@ -7,7 +7,7 @@ gives it a cotangent of 0, which must not meet the infinite slope and become NaN
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -57,9 +57,16 @@ def call(function: Any, /, *arguments: Any, **options: Any) -> Any:
         named = inspect.signature(function).bind(*arguments, **options).arguments
         settings = tuple(named.items())[count:]
     is_static = all(isinstance(value, int | float | str | tuple | None) for _, value in settings)
-    if len(operands) < count or not is_static:
+    if len(operands) < count or not is_static or not _is_small(function, operands, settings):
         return function(*arguments, **options)
     return _guarded(function, settings)(*operands)
+
+
+def _is_small(function: Any, operands: Sequence[Any], settings: tuple[Any, ...]) -> bool:
+    """Whether the result is a scalar or a vector. Guarding a network's layers would slow it."""
+    rank = max(map(jnp.ndim, operands))
+    is_total = function in _REDUCTIONS and dict(settings).get("axis") is None
+    return is_total or rank <= 1
 
 
 def _is_traced_float(value: Any) -> bool:
