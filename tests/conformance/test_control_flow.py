@@ -325,3 +325,24 @@ def test_and_as_a_statement_keeps_no_value(agrees):
         rows = [xp.stack([x, x])]
         x > 0 and rows and rows.pop()
         return len(rows)
+
+
+def test_else_is_skipped_where_every_trip_raises(agrees):
+    @agrees(3, 0)
+    def _(xp, n):
+        marks = 0
+        try:
+            while n > 0:
+                raise ValueError
+            else:
+                marks += 1
+        except ValueError:
+            marks += 10
+        try:
+            for _ in range(n):
+                raise KeyError
+            else:
+                marks += 100
+        except KeyError:
+            marks += 1000
+        return marks

@@ -96,6 +96,7 @@ class Statement:
 
         if not node.orelse:
             return leave()
+        frame.note_raised()  # A trip that raised on every path had no chance to.
         variables = Live(frame, node.orelse, lambda: frame.following(node))
         branching.branch(frame.flag(frame.broke), branching.Inert(leave), exhausted, variables)
         return None
