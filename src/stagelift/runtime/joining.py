@@ -169,6 +169,18 @@ class Joiner:
                 children.append(forms.Run(ABSENT, element, capacity, growth))
         return self._node(a, b, first, children)
 
+    def _with_likes_absorbed(self, options: list[forms.Form], node: forms.Node) -> list[forms.Form]:
+        """`layout` takes any option of the right structure to cover `node`, so keep only one."""
+        joined: forms.Form = node
+        kept = []
+        for other in options:
+            is_like = isinstance(other, forms.Node) and other.parts.key == node.parts.key
+            if is_like and other is not node and (merged := self._merge(joined, other)):
+                joined = merged
+            else:
+                kept.append(other)
+        return [joined if other is node else other for other in kept]
+
     def _options(self, first: forms.Form, second: forms.Form) -> forms.Form:
         known = forms.alternatives(first)
         options = list(known)
@@ -176,6 +188,8 @@ class Joiner:
             for i, form in enumerate(options):
                 if merged := self._merge(form, option):
                     options[i] = merged
+                    if isinstance(merged, forms.Node) and merged is not form:
+                        options = self._with_likes_absorbed(options, merged)
                     break
             else:
                 options.append(option)

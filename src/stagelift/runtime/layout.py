@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -183,7 +184,9 @@ def _option_leaves(source: forms.Form, target: forms.Options) -> list[Any]:
     # An object that is an option as itself is not also copied into another option.
     order = sorted(range(len(homes)), key=lambda i: type(target.forms[i]) is not forms.Same)
     for test, option in given:
-        homes[next(i for i in order if _fits(option, target.forms[i]))].append((test, option))
+        itself = (i for i, form in enumerate(target.forms) if form is option)
+        fitting = (i for i in order if _fits(option, target.forms[i]))
+        homes[next(itertools.chain(itself, fitting))].append((test, option))
     found: list[Any] = []
     for home, form in zip(homes, target.forms, strict=True):
         if len(home) > 1:
