@@ -473,13 +473,3 @@ def test_one_of_two_dicts_is_copied_and_spread(agrees):
         first, second = {"w": x}, {"w": -2 * x}
         chosen = first if x > 0 else second
         return dict(chosen), {**chosen, "b": 1}, (lambda w: w + 1)(**chosen)
-
-
-def test_several_new_lists_keep_their_own_items(agrees):
-    @agrees((1.5, -0.5), (1.5, 2.0))
-    def _(xp, x, y):
-        slots = original = [x, y]
-        if x > y:
-            first, second = [y * 2, x], [y * 3, y * 4]
-            slots = original if y > 0 else first if y < -1 else second
-        return slots[0], slots[1]

@@ -110,3 +110,18 @@ def test_the_reducer_keeps_what_fails():
 """
     small = reducer.reduce(source, lambda text: "// 7" in text and "return" in text)
     assert small == f"def program({grammar.PARAMETERS}):\n    t = x // 7\n    return t\n"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_several_new_lists_keep_their_own_items(target):
+    source = f"""def program({grammar.PARAMETERS}):
+    slots, box = [x, y], Box(x, 0)
+    x = x * 0
+    if x > y:
+        for k in (0, 2, 1):
+            with contextlib.suppress(ValueError):
+                slots = [checked(x, 1), slots[0]]
+            box.size += k
+    return slots[1], 0, 0
+"""
+    assert compare.check(target, grammar.HEADER + source).kind == "agrees"
